@@ -1,0 +1,1 @@
+"""Checkpoints on disk: their format, writing them safely and reading them back."""

@@ -1,0 +1,99 @@
+"""Writes checkpoints: temporary name, fsync, rename, then link, then prune."""
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, BinaryIO, Callable
+
+import torch
+
+from .. import files
+from ..run import Checkpoint, Position
+from . import format
+from .catalog import Entry
+from .format import Line
+from .reading import UnusableCheckpointError
+
+
+class _Sink:
+    """torch reports a failed write as "unexpected pos"; this keeps the real error."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        # Raising into torch 1.x aborts the process when its writer is destroyed.
+        if self.error is None:
+            try:
+                return files.write_all(self._file, data)
+            except OSError as error:
+                self.error = error
+        return memoryview(data).nbytes
+
+    def flush(self) -> None: ...
+
+
+def write(checkpoint: Checkpoint, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(path) as file:
+        sink = _Sink(file)
+        torch.save(checkpoint, sink)  # type: ignore[arg-type]
+        if sink.error is not None:
+            raise sink.error
+
+
+def duplicate(source: Path, target: Path) -> None:
+    """A hard link where possible. That is safe because files are replaced, never rewritten."""
+    partial = files.partial_name(target)
+    try:
+        os.link(source, partial)
+        os.replace(partial, target)
+        files.sync_folder(target.parent)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        with open(source, 'rb') as original, files.replacing(target) as copy:
+            while files.write_all(copy, original.read(1 << 22)):
+                pass
+
+
+class Store:
+    """The resume checkpoints in one folder."""
+
+    def __init__(self, folder: Path, keep: int, note_latest: Callable[[Path], None]) -> None:
+        self.folder = folder
+        self._keep = keep
+        self._note_latest = note_latest
+        # Files that failed verification are kept, and don't count towards `keep`.
+        self.damaged: set[Path] = set()
+
+    def save(self, checkpoint: Checkpoint, position: Position, line: Line,
+             spare: Path | None) -> Path:
+        """`spare` is the file that the user named, which is never pruned."""
+        path = self.folder / format.file_name(position)
+        if path in self.damaged and path.exists():
+            os.replace(path, path.with_name(f'{path.name}.damaged'))
+        self.damaged.discard(path)
+        write(checkpoint, path)
+        self.point_at(path)
+        self._prune(line, path, spare)
+        return path
+
+    def point_at(self, path: Path) -> None:
+        files.replace_link(self.folder / format.LATEST_LINK, path.name)
+        self._note_latest(path)
+
+    def _prune(self, line: Line, newest: Path, spare: Path | None) -> None:
+        older = []
+        for path in self.folder.iterdir():
+            if format.RESUME_NAME.fullmatch(path.name) and path not in {newest, *self.damaged}:
+                try:
+                    entry = Entry.read(path)
+                except UnusableCheckpointError:
+                    continue
+                if entry.ours and entry.stamp['line']['number'] == line.number:
+                    older.append(entry)
+        older.sort(key=lambda entry: entry.recency(line), reverse=True)
+        for entry in older[self._keep - 1:]:
+            if entry.path != spare:
+                entry.path.unlink()

@@ -1,0 +1,1 @@
+"""Loading data by position: seeding, skipping and workers."""

@@ -1,0 +1,77 @@
+"""State that stock datasets and transforms hide, and that would defeat an exact resume."""
+from __future__ import annotations
+
+import random
+from typing import Any, Iterator
+
+import numpy as np
+
+from ..patching import Patches
+
+
+def nested_datasets(dataset: Any) -> Iterator[Any]:
+    yield dataset
+    fields = getattr(dataset, '__dict__', {})
+    inner = fields.get('datasets')
+    for child in (fields.get('dataset'), fields.get('_dataset'),
+                  *(inner if isinstance(inner, (list, tuple)) else ())):
+        if child is not None:
+            yield from nested_datasets(child)
+
+
+def _flatten(pipeline: Any) -> Iterator[Any]:
+    if isinstance(pipeline, (list, tuple)):
+        for transform in pipeline:
+            yield from _flatten(transform)
+    elif pipeline is not None:
+        yield pipeline
+        yield from _flatten(getattr(pipeline, 'transforms', None))
+
+
+def transforms(dataset: Any) -> Iterator[Any]:
+    for part in nested_datasets(dataset):
+        yield from _flatten(getattr(part, '__dict__', {}).get('pipeline'))
+
+
+class _ObjectDraw:
+    """Draws distinct objects in time proportional to their number, and remembers nothing."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self.objects = objects
+
+    def sample(self, count: int) -> list[Any]:
+        return random.sample(self.objects, min(int(count), len(self.objects)))
+
+
+def forget_object_cursors(dataset: Any, patches: Patches) -> None:
+    """mmdet3d's ObjectSample walks through its database with one cursor in each worker."""
+    for transform in transforms(dataset):
+        database = getattr(transform, 'db_sampler', None)
+        cursors = getattr(database, 'sampler_dict', {})
+        if cursors and all(hasattr(cursor, '_sampled_list') for cursor in cursors.values()):
+            patches.set(database, 'sampler_dict', {
+                name: _ObjectDraw(list(cursor._sampled_list)) for name, cursor in cursors.items()})
+
+
+def caching_transforms(dataset: Any) -> list[str]:
+    """Such as mmdet's CachedMosaic, which mixes in whatever its worker loaded earlier."""
+    return sorted({type(transform).__name__ for transform in transforms(dataset)
+                   if hasattr(transform, 'results_cache')})
+
+
+class DrawnIndices:
+    """The indices that CBGSDataset draws when it is built, under a seed that may not recur."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._holders = [part for part in nested_datasets(dataset)
+                         if isinstance(getattr(part, '__dict__', {}).get('sample_indices'), list)]
+        self._drawn = [np.asarray(holder.sample_indices) for holder in self._holders]
+
+    def state_dict(self) -> list[np.ndarray]:
+        return self._drawn
+
+    def load_state_dict(self, drawn: list[np.ndarray]) -> None:
+        if list(map(len, drawn)) == list(map(len, self._drawn)):
+            self._drawn = drawn
+            for holder, indices in zip(self._holders, drawn):
+                holder.sample_indices = indices.tolist()

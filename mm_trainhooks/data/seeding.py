@@ -1,0 +1,98 @@
+"""Randomness as a function of position. The derivation is part of the checkpoint format."""
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import random
+import struct
+from dataclasses import dataclass
+from typing import Any, Iterable, Iterator
+
+import numpy as np
+import torch
+
+_WORDS = struct.Struct('<QI4xQQ')
+
+
+def derive(key: str) -> tuple[int, int, int, int]:
+    """Seeds for Python, numpy, torch and CUDA.
+
+    They must differ: given one seed, numpy and torch draw nearly the same numbers. They are
+    hashed, not offset, because both keep only 32 bits.
+    """
+    return _WORDS.unpack(hashlib.blake2b(key.encode(), digest_size=32).digest())
+
+
+def reseed(key: str, cuda: bool = False) -> None:
+    python_seed, numpy_seed, torch_seed, cuda_seed = derive(key)
+    random.seed(python_seed)
+    np.random.seed(numpy_seed)
+    # torch.manual_seed would also visit every device, at 25 times the cost.
+    torch.default_generator.manual_seed(torch_seed)
+    if cuda:
+        torch.cuda.manual_seed(cuda_seed)
+
+
+@contextlib.contextmanager
+def generators_kept() -> Iterator[None]:
+    """Leave the CPU generators as they were found."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """Builds the keys that `reseed` takes: `seed/purpose/rank/position...`."""
+
+    seed: int
+    rank: int = 0
+    steps_differ_by_rank: bool = False
+
+    def _key(self, purpose: str, rank: int, position: Iterable[int]) -> str:
+        return '/'.join(map(str, (self.seed, purpose, rank, *position)))
+
+    def sampler(self, pass_number: int, batch: int) -> str:
+        # No rank: a distributed sampler needs the same draw everywhere.
+        return self._key('sampler', 0, (pass_number, batch))
+
+    def batch(self, purpose: str, *position: int) -> str:
+        return self._key(purpose, self.rank, position)
+
+    def stage(self, purpose: str, *position: int) -> str:
+        return self._key(purpose, self.rank if self.steps_differ_by_rank else 0, position)
+
+
+class SeededBatch(list):
+    """Indices that reseed the loading process before each one is used.
+
+    torch's fetcher iterates over this inside the worker, so the dataset needs no wrapper.
+    """
+
+    def __init__(self, indices: Iterable[Any], key: str, bulk: bool = False) -> None:
+        super().__init__(indices)
+        self.key = key
+        self.bulk = bulk
+
+    def __iter__(self) -> Iterator[Any]:
+        for slot, index in enumerate(list.__iter__(self)):
+            reseed(f'{self.key}/{slot}')
+            yield index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Default pickling iterates, which would reseed the trainer from the queue's thread.
+        return _arrive, (self.copy(), self.key, self.bulk)
+
+    def ready(self) -> SeededBatch:
+        """A dataset's `__getitems__` may read the indices without iterating: seed for it."""
+        if self.bulk:
+            reseed(self.key)
+        return self
+
+
+def _arrive(indices: list[Any], key: str, bulk: bool) -> SeededBatch:
+    return SeededBatch(indices, key, bulk).ready()

@@ -1,0 +1,86 @@
+"""Atomic file replacement: a reader sees the old file or the new one, never a part."""
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any, BinaryIO, Iterator
+
+PARTIAL_SUFFIX = '.mm_trainhooks-partial'
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f'.{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}')
+
+
+@contextlib.contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """Write under a temporary name, fsync, rename. A failure leaves `path` as it was."""
+    partial = partial_name(path)
+    try:
+        # Unbuffered, so that a worker forked meanwhile has no copy of pending bytes to flush.
+        with open(partial, 'wb', buffering=0) as file:
+            yield file
+            if durable:
+                os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if durable:
+        sync_folder(path.parent)
+
+
+def write_all(file: BinaryIO, data: Any) -> int:
+    """An unbuffered write may take only a part: on Linux, at most 2 GiB."""
+    rest = memoryview(data).cast('B')
+    size = len(rest)
+    while rest:
+        rest = rest[file.write(rest):]
+    return size
+
+
+def sync_folder(folder: Path) -> None:
+    # Some network and FUSE file systems refuse this; there the rename is all that we get.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_text(path: Path, text: str, durable: bool = False) -> None:
+    with replacing(path, durable) as file:
+        write_all(file, text.encode('utf-8', 'surrogateescape'))
+
+
+def write_json(path: Path, value: Any, durable: bool = False) -> None:
+    write_text(path, json.dumps(value, indent=2) + '\n', durable)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def replace_link(link: Path, name: str) -> None:
+    """Point `link` at a sibling. Without symlinks there is no link, rather than a stale one."""
+    partial = partial_name(link)
+    try:
+        os.symlink(name, partial)
+        os.replace(partial, link)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        link.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Clear what killed writes left behind. Only for the holder of the folder's lock."""
+    for partial in folder.glob(f'.*{PARTIAL_SUFFIX}'):
+        partial.unlink(missing_ok=True)

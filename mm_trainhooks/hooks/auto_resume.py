@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+import numbers
+import os
+
+from .. import arguments
+from ..lifecycle.settings import Settings
+from ..lifecycle.supervisor import Supervisor
+from ..run import Listener, Run
+
+
+class AutoResumeHook(Listener):
+    """Saves and exits when the job is stopped, and goes on when the same command runs again.
+
+    Args:
+        interval: Iterations between polls of a cluster's SDK. Signals act at once.
+        out_dir: Where resume checkpoints go; the work dir by default.
+        save_every: A duration such as ``'15m'``, an int that counts iterations, or None.
+        time_limit: Suspend before the process has run this long.
+        keep: How many resume checkpoints to keep.
+        exact: Seed every sample and step from its position, for a resume equal to the bit.
+        exit_code: Exit status of a suspended job that no cluster will run again.
+    """
+
+    def __init__(self, interval: int = 50, out_dir: str | os.PathLike[str] | None = None,
+                 save_every: str | float | None = '15m', time_limit: str | float | None = None,
+                 keep: int = 2, exact: bool = True, exit_code: int = 75) -> None:
+        self.interval = arguments.whole_number('interval', interval)
+        self.out_dir = None if out_dir is None else arguments.local_folder('out_dir', out_dir)
+        self.save_iterations = self.save_seconds = None
+        if isinstance(save_every, str) and save_every.strip().isdigit():
+            save_every = int(save_every)
+        if isinstance(save_every, numbers.Integral):
+            self.save_iterations = arguments.whole_number('save_every', save_every)
+        elif save_every is not None:
+            self.save_seconds = arguments.duration('save_every', save_every, "'15m' or 500")
+        self.time_limit = (None if time_limit is None
+                           else arguments.duration('time_limit', time_limit))
+        self.keep = arguments.whole_number('keep', keep)
+        self.exact = arguments.flag('exact', exact)
+        self.exit_code = arguments.whole_number('exit_code', exit_code, least=0, most=255)
+
+    def on_setup(self, run: Run) -> None:
+        settings = run.shared(Settings)
+        settings.automatic = True
+        settings.cluster_interval = self.interval
+        settings.folder = self.out_dir or settings.folder
+        settings.save_iterations = self.save_iterations
+        settings.save_seconds = self.save_seconds
+        settings.time_limit = self.time_limit
+        settings.keep = self.keep
+        settings.exact = self.exact
+        settings.exit_code = self.exit_code
+        run.shared(Supervisor)

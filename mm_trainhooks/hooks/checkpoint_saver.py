@@ -1,0 +1,134 @@
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+from .. import arguments, files
+from ..checkpoints import store
+from ..checkpoints.snapshot import on_cpu
+from ..lifecycle.collector import NonFiniteError
+from ..lifecycle.resumer import Resumer
+from ..run import Checkpoint, Listener, Run
+
+_RULE_HINTS = {'less': ('loss', 'err', 'mse', 'mae', 'mate', 'mase', 'maoe', 'mave', 'maae'),
+               'greater': ('acc', 'top', 'ap', 'ar@', 'auc', 'precision', 'recall', 'dice', 'iou',
+                           'nds', 'f1', 'psnr')}
+
+
+def _rule_for(metric: str) -> str | None:
+    name = metric.rpartition('/')[2].lower()
+    return next((rule for rule, hints in _RULE_HINTS.items()
+                 if any(hint in name for hint in hints)), None)
+
+
+class CheckpointSaver(Listener):
+    """Keeps ``model/model_last.pth``, ``model/model_best.pth`` and ``model/epoch_N.pth``.
+
+    They are written after an epoch and its validation. Where the schedule counts iterations,
+    each validation takes the place of an epoch, and the numbered files are ``iter_N.pth``.
+
+    Args:
+        save_freq: Also keep a numbered file every so many epochs.
+        metric: The validation metric that picks the best; by default, the first reported.
+        rule: ``'greater'`` or ``'less'``; by default, inferred from the metric's name.
+    """
+
+    def __init__(self, save_freq: int | None = None, metric: str | None = None,
+                 rule: str | None = None) -> None:
+        self.save_freq = (None if save_freq is None
+                          else arguments.whole_number('save_freq', save_freq))
+        self.metric = None if metric is None else arguments.text('metric', metric, 'accuracy')
+        self.rule = None if rule is None else arguments.choice('rule', rule, ('greater', 'less'))
+        if self.metric is not None and self.rule is None and _rule_for(self.metric) is None:
+            raise ValueError(f"metric={metric!r} doesn't say whether more is better; add "
+                             "rule='greater' or rule='less'")
+        self._state: dict[str, Any] = {'best_score': None, 'owed': [], 'rounds': 0}
+        self._problem: str | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = state
+
+    def on_setup(self, run: Run) -> None:
+        run.shared(Resumer)
+
+    def on_start(self, run: Run) -> None:
+        if run.ranks.is_main:
+            files.remove_partials(run.work_dir / 'model')
+
+    def _owe(self, *names: str) -> None:
+        self._state['owed'] = list(dict.fromkeys([*self._state['owed'], 'model_last.pth', *names]))
+
+    def _round_ends(self, number: int, name: str) -> None:
+        self._owe(*([name] if self.save_freq and number % self.save_freq == 0 else []))
+
+    def on_epoch_end(self, run: Run) -> None:
+        if run.by_epoch:
+            self._round_ends(run.position.epoch, f'epoch_{run.position.epoch}.pth')
+
+    def on_validation_end(self, run: Run, metrics: dict[str, Any]) -> None:
+        if not run.by_epoch:
+            self._state['rounds'] += 1
+            self._round_ends(self._state['rounds'], f'iter_{run.position.iter}.pth')
+        score, self._problem = run.ranks.decide(lambda: self._new_best(run, metrics))
+        if score is not None:
+            self._state['best_score'] = score
+            self._owe('model_best.pth')
+        elif self._problem:
+            self._owe()
+
+    def _new_best(self, run: Run, metrics: dict[str, Any]) -> tuple[float | None, str | None]:
+        """The score if it is the best so far, and what is wrong with `metric`, if anything."""
+        scores = {name: float(value) for name, value in metrics.items()
+                  if isinstance(value, numbers.Real) or getattr(value, 'ndim', None) == 0}
+        if not scores:
+            return None, None
+        names = [self.metric] if self.metric in scores else [
+            name for name in scores if self.metric is None
+            or f'/{name}'.lower().endswith(f'/{self.metric}'.lower())]
+        if self.metric is not None and len(names) != 1:
+            return None, (f'metric={self.metric!r} names {len(names)} of the validation results; '
+                          f'use one of {", ".join(scores)}')
+        name = str(names[0])
+        rule, score, best = self.rule or _rule_for(name), scores[name], self._state['best_score']
+        if rule is None:
+            run.warn(f'CheckpointSaver keeps no best model: set metric and rule, because '
+                     f"{name!r} doesn't say whether more is better.")
+            return None, None
+        if math.isnan(score) or not (
+                best is None or (score > best if rule == 'greater' else score < best)):
+            return None, None
+        run.say(f'Best {name} so far: {score:.6g}.')
+        return score, None
+
+    def on_safe_point(self, run: Run, between_steps: bool) -> None:
+        if self._state['owed'] and not run.validation_pending:
+            self._write(run)
+
+    def on_end(self, run: Run) -> None:
+        self._owe()
+        self._write(run)
+
+    def _write(self, run: Run) -> None:
+        names, self._state['owed'] = self._state['owed'], []
+        run.enter_phase('saving')
+        collector = run.shared(Resumer).collector
+        checkpoint = collector.collect()
+
+        def write(checkpoint: Checkpoint) -> None:
+            first, *others = (run.work_dir / 'model' / name for name in names)
+            try:
+                store.write(collector.finish(on_cpu(checkpoint)), first)
+                for path in others:
+                    store.duplicate(first, path)
+            except (NonFiniteError, OSError) as error:
+                run.logger.error('%s could not be saved: %s', ', '.join(names), error)
+            else:
+                run.say(f'Saved {", ".join(names)} in {first.parent}.')
+
+        run.ranks.decide(lambda: checkpoint and write(checkpoint))
+        if self._problem:
+            raise ValueError(self._problem)

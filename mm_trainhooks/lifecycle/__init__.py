@@ -1,0 +1,1 @@
+"""Joins the domain packages into resuming, saving and stopping. Hooks share these."""

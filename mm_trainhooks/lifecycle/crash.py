@@ -1,0 +1,70 @@
+"""Writes `debug_ep{epoch}.pth` when a step raises. Such a file is never resumed from."""
+from __future__ import annotations
+
+import traceback
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints import format, store
+from ..checkpoints.plain import Keys, to_plain
+from ..checkpoints.snapshot import on_cpu
+from ..run import Listener, Run, Step, UnsupportedError
+
+
+def debug_path(work_dir: Path, epoch: int, rank: int) -> Path:
+    """A file for each rank, or the peers of a crashed rank would overwrite its report."""
+    return work_dir / f'debug_ep{epoch}{f"_rank{rank}" if rank else ""}.pth'
+
+
+def _readable(keys: Keys, value: Any) -> Any:
+    """Data samples, DataContainers, boxes and points, as values that load safely."""
+    if hasattr(value, 'to_dict'):
+        return to_plain(value.to_dict(), _readable)[0]
+    for name in ('tensor', 'data'):
+        if hasattr(value, name) and not isinstance(getattr(value, name), (memoryview, type(value))):
+            return to_plain(getattr(value, name), _readable)[0]
+    return repr(value)[:1000]
+
+
+class CrashRecorder(Listener):
+    def __init__(self, run: Run) -> None:
+        self.extra: dict[str, Any] = {}  # for whoever knows more about the failure
+
+    def on_error(self, run: Run, error: BaseException) -> None:
+        if (run.step is None or not isinstance(error, Exception)
+                or isinstance(error, UnsupportedError)):
+            return
+        path = debug_path(run.work_dir, run.step.position.epoch, run.ranks.rank)
+        try:
+            try:
+                store.write(self._record(run, run.step, error, tensors=True), path)
+            except RuntimeError:  # after a device-side assert, nothing can be read from CUDA
+                store.write(self._record(run, run.step, error, tensors=False), path)
+        except Exception as second:  # the original error matters more
+            run.logger.error('%s could not be written: %s', path, second)
+        else:
+            run.logger.error('The step after %s failed on rank %d. Its batch, weights and '
+                             'traceback are in %s.', run.step.position, run.ranks.rank, path)
+
+    def _record(self, run: Run, step: Step, error: Exception, tensors: bool) -> dict[str, Any]:
+        seeds, cursor = run.seeds, run.cursor
+        record = {
+            'meta': {**step.position._asdict(), run.state.config_key: run.config_text,
+                     'seed': run.seed},
+            'traceback': ''.join(traceback.format_exception(type(error), error,
+                                                            error.__traceback__)),
+            'rank': run.ranks.rank,
+            'world_size': run.ranks.size,
+            'position': step.position._asdict(),
+            'phase': run.phase,
+            'indices': step.indices,
+            'step_key': seeds and seeds.stage('step', step.position.iter),
+            'batch_key': seeds and cursor and seeds.batch(
+                'sample', cursor.pass_number, cursor.delivered - (step.batch is not None)),
+            'batch': step.batch if tensors else None,
+            'state_dict': run.model.state_dict() if tensors else {},
+            **self.extra,
+        }
+        record, conversions = to_plain(record, _readable)
+        record['meta'][format.KEY] = {'format': format.FORMAT, 'conversions': conversions}
+        return on_cpu(record)

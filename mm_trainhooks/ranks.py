@@ -1,0 +1,60 @@
+"""Talk between ranks on the CPU, apart from the model's own process group."""
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any, Callable, TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar('T')
+
+# Rank 0 may evaluate or write for a long time while the others wait for it. A rank that dies
+# closes its sockets, so its peers fail at once whatever this is.
+TIMEOUT = timedelta(hours=2)
+
+
+def rank_and_size() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+class Ranks:
+    """Every rank must construct this, and must enter each method, in the same order."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = rank_and_size()
+        self.is_main = self.rank == 0
+        self.group = dist.new_group(backend='gloo', timeout=TIMEOUT) if self.size > 1 else None
+
+    def share(self, value: T) -> T:
+        """Rank 0's value."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.group)
+        return box[0]
+
+    def decide(self, decision: Callable[[], T]) -> T:
+        """Call on rank 0 alone. All ranks get its result, or raise what it raised."""
+        outcome: Any = None
+        if self.is_main:
+            try:
+                outcome = decision()
+            except Exception as error:
+                self.share(error)
+                raise
+        outcome = self.share(outcome)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def gather(self, value: T) -> list[T]:
+        """All ranks' values on rank 0; an empty list elsewhere."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.is_main else []
+        dist.gather_object(value, values or None, dst=0, group=self.group)
+        return values
+
+    def all_gather(self, value: T) -> list[T]:
+        return self.share(self.gather(value))

@@ -1,0 +1,119 @@
+"""What the two stacks have alike, though they share no code."""
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any, Callable, Iterable, Iterator
+
+import torch
+
+from ..arguments import is_url
+from ..checkpoints import reading
+from ..checkpoints.rank_state import Attributes
+from ..patching import class_names
+from ..run import Checkpoint
+
+# Stock classes that keep state and save none.
+_FORGOTTEN = {'EarlyStoppingHook': ('wait_count', 'best_score'),
+              'BatchSyncRandomResize': ('_input_size',),
+              'YOLOX': ('_input_size', '_progress_in_iter')}
+
+
+def _forgotten(owner: Any) -> Attributes | None:
+    names = [name for kind in class_names(owner) & _FORGOTTEN.keys() for name in _FORGOTTEN[kind]
+             if hasattr(owner, name)]
+    return Attributes(owner, *names) if names else None
+
+
+def has_state(owner: Any) -> bool:
+    return hasattr(owner, 'state_dict') and hasattr(owner, 'load_state_dict')
+
+
+def stateful(hooks: Iterable[Any], model: torch.nn.Module) -> dict[str, Any]:
+    """Hooks are numbered within their class, so that two of a kind keep their own state."""
+    owners: dict[str, Any] = {}
+    counts: Counter[str] = Counter()
+    for hook in hooks:
+        owner = hook if has_state(hook) else _forgotten(hook)
+        if owner is not None:
+            name = type(hook).__name__
+            owners[f'hook.{name}.{counts[name]}'] = owner
+            counts[name] += 1
+    for name, module in model.named_modules():
+        owner = _forgotten(module)
+        if owner is not None:
+            owners[f'module.{name}'] = owner
+    return owners
+
+
+def read_checkpoint(path: str, safe_globals: dict[str, Any], verify: bool,
+                    download: Callable[[str], bytes]) -> Checkpoint:
+    if is_url(path):
+        return reading.with_original_types(
+            reading.load(io.BytesIO(download(path)), path, safe_globals, verify), path)
+    return reading.read(Path(path).expanduser(), safe_globals, verify)
+
+
+def drop_config(checkpoint: Checkpoint) -> None:
+    """Both stacks' `resume` runs the text under `meta['config']` as Python."""
+    if isinstance(checkpoint.get('meta'), dict):
+        checkpoint['meta'].pop('config', None)
+
+
+def is_local_file(path: Any) -> bool:
+    return os.path.isfile(os.path.expanduser(path))
+
+
+def is_served(loader_class: Any, path: str) -> bool:
+    return f'{re.escape(path)}$' in loader_class._schemes
+
+
+@contextlib.contextmanager
+def serving(loader_class: Any, path: str, checkpoint: Checkpoint) -> Iterator[None]:
+    """In here, the stack's `CheckpointLoader` returns `checkpoint` for `path`.
+
+    That way the runner's own loading code runs, and never sees the file. `_schemes` is private
+    in both stacks; a scheme can be added in public, but not removed.
+    """
+    def load_from_local(*args: Any, **kwargs: Any) -> Checkpoint:
+        return checkpoint
+
+    schemes = loader_class._schemes
+    loader_class._schemes = type(schemes)({f'{re.escape(path)}$': load_from_local, **schemes})
+    try:
+        yield
+    finally:
+        loader_class._schemes = schemes
+
+
+def hook_folder(out_dir: Any, work_dir: Path) -> Path | None:
+    """Where a stock hook will save, given its `out_dir` before training. None if remote."""
+    if not out_dir or Path(out_dir) == work_dir:
+        return work_dir
+    return None if is_url(str(out_dir)) else Path(os.path.abspath(out_dir)) / work_dir.name
+
+
+def is_path_key(key: str) -> bool:
+    """Under these keys stock hooks keep absolute paths, of files that they later delete."""
+    return key == 'last_ckpt' or key.startswith('best_ckpt')
+
+
+def relocate_paths(record: dict[str, Any], folder: Path | None) -> None:
+    """Keep only the file names, or put them into `folder`."""
+    for key, value in record.items():
+        if is_path_key(key) and isinstance(value, str) and not is_url(value):
+            name = os.path.basename(value)
+            record[key] = name if folder is None else str(folder / name)
+
+
+def hyperparameters(groups: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{key: value for key, value in group.items() if key != 'params'} for group in groups]
+
+
+def set_hyperparameters(groups: Iterable[dict[str, Any]], values: list[dict[str, Any]]) -> None:
+    for group, settings in zip(groups, values):
+        group.update(settings)

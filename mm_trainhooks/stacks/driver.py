@@ -1,0 +1,350 @@
+"""Follows a stack's training loop from outside, and turns it into a run's events.
+
+It sees the loop at two places that every loop has, a user's subclass too: `runner.call_hook`,
+and the loader. A request for the next batch means that the last iteration is wholly over.
+"""
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any, Callable, Iterator, NoReturn
+
+from torch.utils.data import DataLoader
+
+from ..data import stock_samplers
+from ..data.feed import Feed, Fetched
+from ..patching import Patches
+from ..run import Listener, Position, Run, Step, Suspended, UnsupportedError
+
+CallHooks = Callable[[], None]
+
+
+class LeaveLoop(BaseException):
+    """Unwinds the loop when training is over early. No `except Exception` may catch it."""
+
+
+class Paused(BaseException):
+    """Unwinds the loop after `runner.step()`; the loop is entered again for the next one."""
+
+
+class _Batches:
+    """Not a generator, which an exception passing through would end for good."""
+
+    def __init__(self, fetch: Callable[[], Any], loader: DataLoader) -> None:
+        self._fetch = fetch
+        self._loader = loader
+
+    def __iter__(self) -> _Batches:
+        return self
+
+    def __next__(self) -> Any:
+        return self._fetch()
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+class Driver(Run):
+    def __init__(self, work_dir: Path, logger: logging.Logger, by_epoch: bool,
+                 loop_name: str) -> None:
+        super().__init__(work_dir, logger, by_epoch)
+        self.patches = Patches()
+        self.stage: str | None = None  # whose hooks are running
+        self.started = self.ended = self.closed = self.paused = False
+        self.pause_after_step = False
+        self.last_outputs: Any = None
+        self._loop_name = loop_name
+        self._feeds: dict[int, Feed] = {}
+        self._source: Iterator[Fetched] | None = None
+        self._epoch_open = False
+        self._stepped = False
+        self._validating = False
+
+    # What a stack adds.
+
+    @property
+    @abstractmethod
+    def val_loaders(self) -> list[Any]: ...
+
+    @abstractmethod
+    def _counters(self) -> tuple[int, int]:
+        """The stack's own iteration and epoch."""
+
+    @abstractmethod
+    def _validate_now(self) -> None:
+        """Run the validation that the checkpoint left pending."""
+
+    def _before_fetch(self) -> None:
+        """The loop has asked for a batch."""
+
+    def _pass_begins(self, number: int) -> None:
+        """An iteration-based run goes round its sampler."""
+
+    def _epoch_exhausted(self) -> None:
+        """The last batch is trained, and the end-of-epoch hooks are next."""
+
+    # Start and end.
+
+    def open(self) -> None:
+        iteration, epoch = self._counters()
+        self.position = Position(iteration, epoch, 0 if self.by_epoch else iteration)
+        for hook in self.hooks:
+            if isinstance(hook, Listener):
+                self.listen(hook)
+        with self.guard():
+            if not isinstance(self.loader, DataLoader):
+                self.refuse(f'its loader, a {type(self.loader).__name__}, is no torch DataLoader')
+            self.emit('on_setup')
+            self.emit('on_prepare')
+
+    def start(self) -> None:
+        self.started = True
+        if self.cursor is None:
+            iteration, epoch = self._counters()
+            self.position = Position(iteration, epoch, 0 if self.by_epoch else iteration)
+            self.resumed = iteration > 0
+        self.feed(self.loader, self._iterate_training)
+        for loader in self.val_loaders:
+            if isinstance(loader, DataLoader):
+                self._watch_validation_loader(loader)
+        self.emit('on_start')
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise UnsupportedError(f'mm_trainhooks cannot follow {self._loop_name}: {reason}.')
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except (LeaveLoop, Paused):
+            raise
+        except BaseException as error:
+            try:
+                if not self.closed and not isinstance(error, Suspended):
+                    self.emit('on_error', error)
+            finally:
+                self.close()
+            raise
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self.enter_phase('paused' if paused else 'hooks')
+        self.emit('on_pause', paused)
+
+    def cancel(self) -> NoReturn:
+        self.cancelled = True
+        raise LeaveLoop
+
+    def end(self) -> None:
+        if not self.ended and not self.nothing_to_do:
+            self.ended = True
+            self.step = None
+            self.emit('on_end')
+            self.enter_phase('hooks')
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._source = None
+        with contextlib.ExitStack() as cleanup:  # in reverse, and all of it even if some raises
+            cleanup.callback(self.patches.undo)
+            for listener in self.listeners:
+                cleanup.callback(listener.on_close, self)
+            for feed in self._feeds.values():
+                cleanup.callback(feed.detach)
+
+    def _flush_streams(self) -> None:
+        for stream in (*self.logger.handlers, sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+
+    # The stages of the stack's hooks.
+
+    def call(self, stage: str, hooks: CallHooks) -> None:
+        outer, self.stage = self.stage, stage
+        try:
+            hooks()
+        finally:
+            self.stage = outer
+
+    def begin_training(self, hooks: CallHooks) -> None:
+        hooks()
+        self.emit('on_started')
+        if self.by_epoch and not self.position.inner_iter:
+            self._catch_up_on_validation()
+
+    def _catch_up_on_validation(self) -> None:
+        if self.validation_pending:
+            self._validate_now()
+
+    def begin_epoch(self, hooks: CallHooks) -> None:
+        if self._epoch_open:
+            return  # the loop was entered again after a pause
+        self.safe_point()
+        self.enter_phase('hooks')
+        self.emit('on_epoch_begin')
+        hooks()
+        self._epoch_open = True
+        self.feed(self.loader, self._iterate_training)  # a hook may have replaced the loader
+        if self.cursor is not None:
+            self.cursor.loader = self.loader
+        self.emit('on_epoch_begun')
+        self._catch_up_on_validation()
+
+    def end_epoch(self, hooks: CallHooks) -> None:
+        self._epoch_open = self._stepped = False
+        self.step = self._source = None
+        if self.by_epoch:
+            self.position = Position(self.position.iter, self.position.epoch + 1, 0)
+            if self.cursor is not None:
+                self.cursor.start_pass(self.position.epoch)
+        self.enter_phase('hooks')
+        self.emit('on_epoch_end')
+        hooks()
+        self.emit('on_epoch_ended')
+
+    def begin_step(self, hooks: CallHooks, batch: Any) -> None:
+        if self.cursor is not None:
+            if self.step is None:
+                self.refuse('it trains on a batch that it did not just take from its loader')
+            if self._counters()[0] != self.position.iter:
+                self.refuse(f'it counts {self._counters()[0]} iterations where '
+                            f'{self.position.iter} were trained')
+        step = self.step = self.step or Step(self.position)
+        step.batch = batch
+        self.enter_phase('hooks')
+        self.emit('on_step_begin', step)
+        hooks()
+        self.enter_phase('step')
+
+    def end_step(self, hooks: CallHooks, outputs: Any) -> None:
+        step = self.step = self.step or Step(self.position)
+        step.outputs = outputs
+        self.enter_phase('hooks')
+        self.emit('on_step_outputs', step)
+        iteration, epoch, inner = self.position
+        self.position = Position(iteration + 1, epoch, inner + 1)
+        hooks()
+        self.emit('on_step_end', step)
+        self.step, self._stepped = None, True
+        self.last_outputs = outputs if self.pause_after_step else None
+
+    def safe_point(self, between_steps: bool = False) -> None:
+        self.emit('on_safe_point', between_steps)
+
+    def begin_validation(self, save: bool = True) -> None:
+        if save:
+            self.validation_pending = True
+            self.safe_point()
+        self._validating = True
+        self.enter_phase('validation')
+        self.emit('on_validation_begin')
+
+    def end_validation(self, metrics: dict[str, Any]) -> None:
+        if self._validating:
+            self._validating = self.validation_pending = False
+            self.emit('on_validation_end', metrics)
+            self.enter_phase('hooks')
+
+    # The loaders.
+
+    def feed(self, loader: DataLoader, iterate: Callable[[], Iterator[Any]]) -> Feed:
+        if id(loader) not in self._feeds:
+            self._feeds[id(loader)] = Feed(loader, iterate)
+        return self._feeds[id(loader)]
+
+    def training_batches(self, running: Iterator[Any] | None = None) -> Iterator[Any]:
+        """`running` is an iterator that the loop started before we came."""
+        if self.cursor is None:
+            feed = self._feeds[id(self.loader)]
+            self._source = self._filtered(feed.open() if running is None else feed.adopt(running))
+        return _Batches(self._next_batch, self.loader)
+
+    def _iterate_training(self) -> Iterator[Any]:
+        if self.stage is None and not self._validating:
+            return self.training_batches()
+        # A hook's own pass over the training data, as for precise BatchNorm statistics.
+        return (fetched.batch for fetched in self._open(self.loader, 'side', self.position.iter))
+
+    def _open(self, loader: DataLoader, purpose: str, *position: int) -> Iterator[Fetched]:
+        seeds = self.seeds
+        return self._feeds[id(loader)].open(
+            key=(lambda number: seeds.batch(purpose, *position, number)) if seeds else None,
+            shield=self.shield_workers)
+
+    def _filtered(self, source: Iterator[Fetched]) -> Iterator[Fetched]:
+        for batch_filter in self.batch_filters:
+            source = batch_filter(source)
+        return source
+
+    def _next_batch(self) -> Any:
+        self._before_fetch()
+        if self.step is not None and self.cursor is not None:
+            self.refuse('it takes more than one batch from its loader for an iteration')
+        if self._stepped:
+            self._stepped = False
+            self.safe_point(between_steps=True)
+            if self.pause_after_step and not self.complete:
+                raise Paused
+        step = self.step = Step(self.position)
+        self.enter_phase('data')
+        try:
+            fetched = self._fetch()
+        except Exception:
+            step.indices = self._feeds[id(self.loader)].indices_awaited
+            raise
+        if fetched is None:
+            self.step = None
+            if self.by_epoch:
+                self._epoch_exhausted()
+            raise StopIteration
+        step.position = self.position
+        step.batch, step.indices = fetched
+        return step.batch
+
+    def _fetch(self) -> Fetched | None:
+        cursor = self.cursor
+        if cursor is None:
+            return next(self._source or iter(()), None)
+        fetched = self._fetch_from_pass()
+        if fetched is None and not self.by_epoch:
+            cursor.start_pass(cursor.pass_number + 1)
+            self._source = None
+            fetched = self._fetch_from_pass()
+            if fetched is None:
+                raise ValueError('The training loader yields no batch.')
+        if fetched is not None:
+            cursor.advance(fetched.indices)
+        return fetched
+
+    def _fetch_from_pass(self) -> Fetched | None:
+        cursor = self.cursor
+        assert cursor is not None
+        if self._source is None:
+            if not self.by_epoch and cursor.pass_number:
+                stock_samplers.tell_epoch(self.loader, cursor.pass_number)
+                self._pass_begins(cursor.pass_number)
+            self._source = self._filtered(
+                cursor.open(self._feeds[id(self.loader)], self.shield_workers))
+        return next(self._source, None)
+
+    def _watch_validation_loader(self, loader: DataLoader) -> None:
+        def iterate() -> Iterator[Any]:
+            source = self._open(loader, 'validation')
+            watched = self._validating
+
+            def fetch() -> Any:
+                fetched = next(source, None)
+                if watched:
+                    self.emit('on_validation_batch', fetched is not None)
+                if fetched is None:
+                    raise StopIteration
+                return fetched.batch
+
+            return _Batches(fetch, loader)
+
+        self.feed(loader, iterate)

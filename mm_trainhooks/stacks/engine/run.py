@@ -1,0 +1,321 @@
+"""A training run on MMEngine's `Runner`."""
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+from mmengine.hooks import CheckpointHook, DistSamplerSeedHook
+from mmengine.model import is_model_wrapper
+from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from mmengine.runner.checkpoint import CheckpointLoader
+from torch.utils.data import DataLoader
+
+from ...patching import class_names
+from ...run import Checkpoint
+from .. import cancellable, common
+from ..driver import CallHooks, Driver, LeaveLoop, Paused
+from . import internals
+from .services import IMPLEMENTATIONS
+from .state import Captured, EngineState, read_checkpoint
+
+_SHARDED = {'FullyShardedDataParallel', 'FSDPModule', 'DeepSpeedEngine', 'MMDeepSpeedEngineWrapper'}
+_ATTACHED = '_mm_trainhooks_run'
+
+
+class _StopFlag:
+    """A stock epoch loop heeds `stop_training` only when the epoch is over, perhaps next launch."""
+
+    def __init__(self, run: EngineRun) -> None:
+        self._run = run
+        self.owed = False
+
+    def state_dict(self) -> bool:
+        return (self.owed or bool(self._run.loop.stop_training)) and not self._run.ended
+
+    def load_state_dict(self, owed: bool) -> None:
+        self.owed = owed
+
+
+class EngineRun(Driver):
+    implementations = IMPLEMENTATIONS
+    state: EngineState
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.loop = loop = runner.train_loop
+        if hasattr(runner, _ATTACHED):
+            getattr(runner, _ATTACHED).close()  # an earlier train() failed outside our sight
+        super().__init__(Path(runner.work_dir), runner.logger,
+                         isinstance(loop, EpochBasedTrainLoop), type(loop).__name__)
+        self._check_support()
+        self.stop_flag = _StopFlag(self)
+        self.state = EngineState(self)
+        self._wrappers = internals.wrappers(runner.optim_wrapper)
+        self._config_text: str | None = None
+        self._loaded = self._iter_hidden = False
+        self._metrics: dict[str, Any] = {}
+        self._stock_call_hook = runner.call_hook
+        self.patches.set(runner, _ATTACHED, self)
+        self.patches.set(runner, 'call_hook', self._call_hook)
+        self.patches.wrap(runner, 'load_or_resume', self._load)
+        self.patches.wrap(loop, 'run', self._run_loop)
+        if self.by_epoch:
+            self.patches.wrap(loop, 'run_iter', self._run_iter)
+        if any('ZeroRedundancyOptimizer' in class_names(each) for each in self.optimizers):
+            self._let_stock_hook_save_shards()
+
+    def _check_support(self) -> None:
+        if not isinstance(self.loop, (EpochBasedTrainLoop, IterBasedTrainLoop)):
+            self.refuse('it is no subclass of EpochBasedTrainLoop or IterBasedTrainLoop')
+        if not self.by_epoch and not internals.is_stock_iterator(
+                getattr(self.loop, 'dataloader_iterator', None)):
+            self.refuse('it has a dataloader_iterator of its own')
+        if class_names(self.runner.model) & _SHARDED:
+            self.refuse(f'its model is sharded by {type(self.runner.model).__name__}')
+
+    def _let_stock_hook_save_shards(self) -> None:
+        # CheckpointHook calls this on every rank, but only rank 0 would join ZeRO's collective.
+        def save(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if self.ranks.is_main:
+                original(*args, **kwargs)
+            elif kwargs.get('save_optimizer') and not self.state.collecting:
+                self.runner.optim_wrapper.state_dict()
+
+        self.patches.wrap(self.runner, 'save_checkpoint', save)
+
+    @property
+    def model(self) -> torch.nn.Module:
+        model = self.runner.model
+        return model.module if is_model_wrapper(model) else model
+
+    @property
+    def wrapped_model(self) -> torch.nn.Module:
+        return self.runner.model
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [wrapper.optimizer for wrapper in self._wrappers]
+
+    @property
+    def loader(self) -> DataLoader:
+        return self.loop.dataloader
+
+    @property
+    def val_loaders(self) -> list[Any]:
+        return [getattr(self.runner.val_loop, 'dataloader', None)]
+
+    @property
+    def hooks(self) -> list[Any]:
+        return self.runner.hooks
+
+    @property
+    def max_iters(self) -> int:
+        return self.loop.max_iters
+
+    @property
+    def max_epochs(self) -> int | None:
+        return self.loop.max_epochs if self.by_epoch else None
+
+    @property
+    def seed(self) -> int:
+        return int(self.runner.seed)
+
+    @property
+    def config_text(self) -> str:
+        if self._config_text is None:
+            # Formatting a config takes up to a second, and RuntimeInfoHook has already done it.
+            self._config_text = (self.runner.message_hub.get_info('cfg')
+                                 or self.runner.cfg.pretty_text)
+        return self._config_text
+
+    @property
+    def load_from(self) -> str | None:
+        return None if self.state.asked else self.state.path_given
+
+    @property
+    def gradients_pending(self) -> bool:
+        return any(map(internals.is_accumulating, self._wrappers))
+
+    @property
+    def should_stop(self) -> bool:
+        return bool(getattr(self.runner, 'should_stop', False)
+                    or (self.cancellable and self.loop.stop_training))
+
+    @property
+    def tells_sampler_the_epoch(self) -> bool:
+        return not self.by_epoch or any(isinstance(hook, DistSamplerSeedHook)
+                                        for hook in self.hooks)
+
+    def read_checkpoint(self, path: str, verify: bool = True) -> Checkpoint:
+        return read_checkpoint(path, verify)
+
+    def throwaway_backward(self, batch: Any) -> None:
+        if len(self._wrappers) > 1:
+            self.warn('Not bit-exact: with several optimizers, the first step on three or more '
+                      'ranks may sum gradients in another order.')
+            return
+        # The bare model has no `no_sync`, so this gives autocast and still reduces.
+        with self._wrappers[0].optim_context(self.model):
+            losses = internals.forward_losses(self.wrapped_model,
+                                              self.model.data_preprocessor(batch, True))
+        self.model.parse_losses(losses)[0].backward()
+
+    def replay_missed_switches(self) -> None:
+        for hook in self.hooks:
+            if 'DisableObjectSampleHook' in class_names(hook) and (
+                    hook.disable_after_epoch < self.position.epoch):
+                internals.set_counters(self.loop, self.position.iter, hook.disable_after_epoch)
+                hook.before_train_epoch(self.runner)
+                self._sync_counters()
+
+    def flush_logs(self) -> None:
+        for backend in internals.vis_backends(self.runner.visualizer):
+            if self.ranks.is_main:
+                with contextlib.suppress(Exception):  # the run is saved; exit as promised
+                    backend.close()
+        self._flush_streams()
+
+    def _counters(self) -> tuple[int, int]:
+        return self.loop.iter, self.loop.epoch
+
+    def _sync_counters(self) -> None:
+        self._iter_hidden = False
+        internals.set_counters(self.loop, self.position.iter, self.position.epoch)
+
+    def _validate_now(self) -> None:
+        if self.runner.val_loop is not None:
+            self.runner.val_loop.run()
+        self.validation_pending = False
+
+    def _load(self, stock_load: Callable[[], None]) -> None:
+        if self._loaded:
+            return
+        self._loaded = True
+        with self.guard():
+            self.emit('on_load')
+            if self.resumed:
+                pass
+            elif self.weight_loader is not None and self.load_from:
+                with common.serving(CheckpointLoader, self.load_from,
+                                    self.weight_loader(self.load_from)):
+                    stock_load()
+            elif not (self.cursor is not None and self.state.asked):
+                stock_load()
+            self.emit('on_loaded')
+
+    def _run_loop(self, stock_run: Callable[[], Any]) -> Any:
+        try:
+            with self.guard():
+                cancellable.enter(self.runner, self)
+                if not self.started:
+                    self._begin()
+                model = self.runner.model if self.nothing_to_do else self._train(stock_run)
+        except Paused:
+            self.set_paused(True)
+            return self.runner.model
+        self.close()
+        return model
+
+    def _begin(self) -> None:
+        if not self._loaded:  # a subclass's train() has left this out
+            self.runner.load_or_resume()
+            self.runner.optim_wrapper.initialize_count_status(
+                self.runner.model, self.loop.iter, self.max_iters)
+        self.start()
+        if not self.by_epoch:
+            running = internals.running_iterator(self.loop)
+            internals.set_running_iterator(self.loop, self.training_batches(running))
+
+    def _train(self, stock_run: Callable[[], Any]) -> Any:
+        try:
+            return stock_run()
+        except LeaveLoop:
+            self._sync_counters()
+        if not self.cancelled:
+            self._call_hook('after_train_epoch')
+        self.end()
+        if self.cancelled:
+            self.loop.stop_training = True
+        if self._epoch_open:
+            # CheckpointHook would label half an epoch as a whole one.
+            for hook in self.hooks:
+                if not isinstance(hook, CheckpointHook):
+                    self.call('after_train_epoch',
+                              lambda hook=hook: hook.after_train_epoch(self.runner))  # type: ignore[misc]
+        self._call_hook('after_train')
+        return self.runner.model
+
+    def _run_iter(self, stock_run_iter: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The loop's `enumerate` starts from 0, wherever the epoch does."""
+        if args and isinstance(args[0], int):
+            args = (self.position.inner_iter, *args[1:])
+        return stock_run_iter(*args, **kwargs)
+
+    def _before_fetch(self) -> None:
+        if self.stop_flag.owed:
+            self.stop_flag.owed, self.loop.stop_training = False, True
+        if self._iter_hidden:
+            self._sync_counters()
+            if self.complete:
+                raise LeaveLoop
+
+    def _call_hook(self, fn_name: str, **kwargs: Any) -> None:
+        if self._iter_hidden:
+            self._sync_counters()
+
+        def hooks() -> None:
+            self.call(fn_name, lambda: self._stock_call_hook(fn_name, **kwargs))
+
+        if fn_name == 'before_save_checkpoint':
+            self._before_save(hooks, kwargs['checkpoint'])
+        elif self.stage is not None or not self.started:
+            hooks()
+        elif self.paused:
+            if fn_name != 'after_run':
+                hooks()
+        else:
+            self._follow(fn_name, hooks, kwargs)
+            if self.cancellable and self.loop.stop_training and not self.ended:
+                # Left to the loop, the flag would end one rank alone, or only after the epoch.
+                self.loop.stop_training, self.runner.should_stop = False, True
+
+    def _follow(self, stage: str, hooks: CallHooks, kwargs: dict[str, Any]) -> None:
+        if stage in ('before_train_iter', 'after_train_iter'):
+            if self.by_epoch:
+                kwargs['batch_idx'] = self.position.inner_iter
+            if stage == 'before_train_iter':
+                self.begin_step(hooks, kwargs.get('data_batch'))
+            else:
+                self.end_step(hooks, kwargs.get('outputs'))
+        elif stage == 'before_train':
+            if not self._epoch_open:
+                self.begin_training(hooks)
+        elif stage == 'before_train_epoch':
+            self.begin_epoch(hooks)
+            if not self.by_epoch and self.cursor is not None and self.position.iter:
+                # Seeing a resumed `iter`, the loop would now load and drop that many batches.
+                internals.set_counters(self.loop, 0, 0)
+                self._iter_hidden = True
+        elif stage == 'after_train_epoch':
+            self.end_epoch(hooks)
+        elif stage == 'after_train':
+            self.end()
+            hooks()
+        elif stage == 'before_val' and self.step is None:
+            self.begin_validation()
+            hooks()
+        else:
+            hooks()
+            if stage == 'after_val_epoch':
+                self._metrics = kwargs.get('metrics') or {}
+            elif stage == 'after_val':
+                self.end_validation(self._metrics)
+
+    def _before_save(self, hooks: CallHooks, checkpoint: Checkpoint) -> None:
+        hooks()
+        if self.state.capturing:
+            raise Captured(checkpoint)
+        if self.started and not self.state.collecting:
+            self.emit('on_stock_save', checkpoint['meta'])

@@ -1,0 +1,26 @@
+"""The MMCV 1.x adapter. Importing it registers our names."""
+from __future__ import annotations
+
+import logging
+
+from mmcv.runner import HOOKS, RUNNERS
+from mmcv.runner.builder import RUNNER_BUILDERS
+
+from ... import hooks
+from ...data.samplers import PUBLIC as SAMPLERS
+from ..registration import adapt, register
+from . import runners
+from .hook import LegacyHook
+
+PUBLIC: dict[str, type] = {sampler.__name__: sampler for sampler in SAMPLERS}
+
+for _registry, _classes in (
+    (HOOKS, [adapt(hook, LegacyHook, 'mm_trainhooks.legacy') for hook in hooks.PUBLIC]),
+    (RUNNERS, [runners.EpochRunnerWithCancel, runners.IterBasedRunnerWithCancel]),
+):
+    _named = {kind.__name__: kind for kind in _classes}
+    register(_registry, _named, logging.getLogger('mm_trainhooks').warning)
+    PUBLIC.update(_named)
+
+register(RUNNER_BUILDERS, {'WithCancel': runners.WithCancel},
+         logging.getLogger('mm_trainhooks').warning)

@@ -1,0 +1,96 @@
+"""The base that makes one of our hooks an MMCV 1.x hook."""
+from __future__ import annotations
+
+import os
+from typing import Any, Callable
+
+from mmcv.runner import HOOKS, BaseRunner, CheckpointLoader, Hook
+
+from ... import hooks
+from ...hooks.checkpoint_loader import CheckpointLoader as WeightLoader
+from ...patching import Patches, callers
+from ...run import UnsupportedError
+from .. import cancellable, common
+from ..registration import SCOPE, clash
+from .launch import Launch
+from .run import LegacyRun
+from .state import read_checkpoint
+
+_ATTACHED = '_mm_trainhooks_attachment'
+
+
+class LegacyHook(Hook):
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # A trainer loads checkpoints, and `run` takes its loaders, before any hook is called.
+        # The one earlier contact is this assignment, in `runner.register_hook`.
+        if name == 'priority':
+            owners = (frame.f_locals.get('self') for frame in callers())
+            runner = next((owner for owner in owners if isinstance(owner, BaseRunner)), None)
+            if runner is not None and not hasattr(runner, _ATTACHED):
+                setattr(runner, _ATTACHED, _Attachment(runner))
+
+    def before_run(self, runner: Any) -> None:
+        attachment = getattr(runner, _ATTACHED, None)
+        if attachment is None or not attachment.running:
+            raise UnsupportedError(
+                f'mm_trainhooks cannot follow {type(runner).__name__}: its hooks must be '
+                "registered with an MMCV runner's register_hook, before run() is called.")
+
+
+class _Attachment:
+    """Stays with a runner for life, and makes a run of each call of `run`."""
+
+    def __init__(self, runner: BaseRunner) -> None:
+        self._runner = runner
+        self._launch = Launch(runner)
+        self.running = False
+        patches = Patches()
+        patches.wrap(runner, 'load_checkpoint', self._load_checkpoint)
+        patches.wrap(runner, 'resume', self._resume)
+        patches.wrap(runner, 'run', self._run)
+
+    def _load_checkpoint(self, original: Callable[..., Any], filename: Any, *args: Any,
+                         **kwargs: Any) -> Any:
+        path = os.fspath(filename)
+        if common.is_served(CheckpointLoader, path):
+            return original(path, *args, **kwargs)
+        if not self.running:
+            self._launch.load_from = path
+            if any(isinstance(hook, WeightLoader) for hook in self._runner.hooks):
+                return {}  # it is loaded in `run`, under other keys
+        if not common.is_local_file(path):
+            return original(path, *args, **kwargs)
+        checkpoint = read_checkpoint(path)
+        common.drop_config(checkpoint)
+        with common.serving(CheckpointLoader, path, checkpoint):
+            return original(path, *args, **kwargs)
+
+    def _resume(self, original: Callable[..., Any], checkpoint: Any, *args: Any,
+                **kwargs: Any) -> None:
+        if not self.running:
+            # Put off until `run`, where a newer checkpoint of this run may outrank it.
+            self._launch.ask_to_resume(os.fspath(checkpoint),
+                                       lambda: original(checkpoint, *args, **kwargs))
+        elif not self._launch.resume_taken_over:
+            original(checkpoint, *args, **kwargs)
+
+    def _run(self, original: Callable[..., Any], data_loaders: Any, workflow: Any, *args: Any,
+             **kwargs: Any) -> Any:
+        self.running = True
+        try:
+            run = cancellable.paused_run(self._runner)
+            if run is None:
+                self._report_clashes()
+                self._launch.begin(data_loaders, workflow, args, kwargs)
+                run = LegacyRun(self._runner, self._launch)
+                run.open()
+            return run.drive(lambda: original(data_loaders, workflow, *args, **kwargs))
+        finally:
+            self.running = False
+
+    def _report_clashes(self) -> None:
+        for hook in hooks.PUBLIC:
+            theirs = HOOKS.get(hook.__name__)
+            if theirs is not HOOKS.get(f'{SCOPE}.{hook.__name__}'):
+                self._runner.logger.info(clash(hook.__name__, theirs))

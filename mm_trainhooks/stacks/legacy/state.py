@@ -1,0 +1,161 @@
+"""MMCV 1.x's checkpoints: what goes in, and how it comes back."""
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import mmcv
+import torch
+from mmcv.runner import CheckpointHook, load_state_dict
+
+from ...checkpoints import format
+from ...checkpoints.plain import map_tensors
+from ...checkpoints.rank_state import Attributes
+from ...run import Checkpoint, Position, StackState
+from .. import common
+from . import internals
+
+if TYPE_CHECKING:
+    from .run import LegacyRun
+
+SAFE_GLOBALS = {f'{mmcv.ConfigDict.__module__}.ConfigDict': mmcv.ConfigDict}
+# Of one checkpoint, or of one launch; everything else in `meta` is state that hooks keep there.
+_NOT_STATE = ('epoch', 'iter', 'inner_iter', 'time', 'seed', 'config', 'env_info', 'exp_name',
+              'mmcv_version', 'CLASSES', 'PALETTE', format.KEY)
+
+
+def read_checkpoint(path: str, verify: bool = True) -> Checkpoint:
+    return common.read_checkpoint(path, SAFE_GLOBALS, verify,
+                                  lambda url: mmcv.FileClient.infer_client(uri=url).get(url))
+
+
+class LegacyState(StackState):
+    meta_is_json = True
+    stock_saves_are_whole = False  # EMA and evaluation hooks come after CheckpointHook
+    config_key = 'config'
+    schedule_keys = ('optimizer', 'lr_config', 'momentum_config', 'runner', 'total_epochs')
+
+    def __init__(self, run: LegacyRun) -> None:
+        self._run = run
+        self._runner = run.runner
+        # Read now: in before_run these hooks rewrite their `out_dir`.
+        self._stock_hooks = [(hook, common.hook_folder(hook.out_dir, run.work_dir))
+                             for hook in run.hooks if isinstance(hook, CheckpointHook)]
+        self._best_folder = next((common.hook_folder(hook.out_dir, run.work_dir)
+                                  for hook in run.evaluators if getattr(hook, 'out_dir', None)),
+                                 run.work_dir)
+
+    def requested(self) -> tuple[bool, str | None]:
+        path = self._run.launch.resume_from
+        return path is not None, path
+
+    def stock_folders(self) -> dict[Path, list[str]]:
+        folders: dict[Path, list[str]] = {self._run.work_dir: []}
+        for hook, folder in self._stock_hooks:
+            if folder is not None:
+                folders.setdefault(folder, []).append(hook.args.get('filename_tmpl', ''))
+        return folders
+
+    def note_latest(self, path: Path) -> None:
+        """`latest.pth` stays the stock hook's: stock `resume` needs files from between epochs."""
+
+    def stateful(self) -> dict[str, Any]:
+        owners = common.stateful(self._run.hooks, self._run.model)
+        owners['pending_evaluation'] = Attributes(self._run, 'pending_evaluation')
+        if common.has_state(self._runner):
+            owners['loop'] = self._runner
+        return owners
+
+    def modules(self) -> dict[str, torch.nn.Module]:
+        return {'model': self._run.model}
+
+    def _optimizers(self) -> dict[str | None, torch.optim.Optimizer]:
+        optimizer = self._runner.optimizer
+        return optimizer if isinstance(optimizer, dict) else {None: optimizer} if optimizer else {}
+
+    def collect(self) -> Checkpoint:
+        run = self._run
+        for optimizer in run.optimizers:
+            if hasattr(optimizer, 'consolidate_state_dict'):
+                optimizer.consolidate_state_dict()  # ZeRO's collective
+        if not run.ranks.is_main:
+            return {}
+        meta: dict[str, Any] = {}
+        for hook, _ in self._stock_hooks:
+            meta.update(hook.args.get('meta') or {})
+        meta.update(self._runner.meta or {})
+        meta.update(epoch=self._runner.epoch, iter=self._runner.iter, time=time.asctime(),
+                    mmcv_version=mmcv.__version__, hook_msgs=dict(meta.get('hook_msgs', {})))
+        common.relocate_paths(meta['hook_msgs'], None)
+        if getattr(run.model, 'CLASSES', None) is not None:
+            meta['CLASSES'] = run.model.CLASSES
+        states = {name: optimizer.state_dict() for name, optimizer in self._optimizers().items()}
+        return {'meta': meta, 'state_dict': run.model.state_dict(),
+                'optimizer': states.get(None, states)}
+
+    def already_loaded(self) -> Checkpoint | None:
+        if not self._runner.iter:
+            return None
+        checkpoint = self.collect()
+        checkpoint = self._run.ranks.share(checkpoint and map_tensors(checkpoint, torch.Tensor.cpu))
+        checkpoint['meta']['time'] = None
+        return checkpoint
+
+    def stock_position(self, checkpoint: Checkpoint) -> tuple[Position, int | None]:
+        meta = checkpoint['meta']
+        iteration, epoch, length = meta['iter'], meta.get('epoch', 0), len(self._run.loader)
+        # Files written inside an iteration don't count that iteration yet.
+        if not self._run.by_epoch:
+            return Position(iteration + 1, 0, iteration + 1), None
+        if 'inner_iter' in meta:  # other tools' latest_iter.pth
+            inner = meta['inner_iter']
+            return (Position(iteration + 1, epoch, inner + 1),
+                    (iteration - inner) // epoch if epoch else None)
+        # A stock file names the epoch that is under way as if it were over.
+        inner = iteration + 1 - (epoch - 1) * length
+        saves_mid_epoch = any(not hook.by_epoch for hook, _ in self._stock_hooks)
+        if epoch and 0 < inner <= length and (saves_mid_epoch or iteration % epoch):
+            return Position(iteration + 1, epoch - 1, inner), length
+        return Position(iteration, epoch, 0), iteration // epoch if epoch else None
+
+    def validation_owed(self, checkpoint: Checkpoint, position: Position) -> bool:
+        return False
+
+    def prepare(self, checkpoint: Checkpoint | None, seed: int) -> bool:
+        """Hooks read `meta` and the counters in before_run, which comes before the weights."""
+        self._run.launch.resume_taken_over = True
+        if checkpoint is None:
+            return False
+        runner, saved = self._runner, checkpoint['meta']
+        if runner.meta is None:
+            runner.meta = {}
+        runner.meta.pop(format.KEY, None)
+        runner.meta.update({key: value for key, value in saved.items() if key not in _NOT_STATE},
+                           seed=seed if runner.meta.get('seed') is not None else None)
+        common.relocate_paths(runner.meta.setdefault('hook_msgs', {}), self._best_folder)
+        stamp = saved.get(format.KEY)
+        position = Position(*stamp['position']) if stamp else self.stock_position(checkpoint)[0]
+        internals.set_counters(runner, position.iter, position.epoch)
+        return False
+
+    def restore(self, checkpoint: Checkpoint, path: str, position: Position,
+                new_schedule: bool) -> bool:
+        groups = [group for optimizer in self._run.optimizers for group in optimizer.param_groups]
+        configured = common.hyperparameters(groups)
+        # A copy, because loading keeps the tensors, and `restore_again` needs them.
+        self.restore_again({**checkpoint, 'optimizer': map_tensors(checkpoint.get('optimizer'),
+                                                                   torch.clone)}, optimizer=True)
+        if new_schedule:  # the updater hooks compute everything else from the counters
+            common.set_hyperparameters([group for optimizer in self._run.optimizers
+                                        for group in optimizer.param_groups], configured)
+        internals.set_counters(self._runner, position.iter, position.epoch)
+        for hook in self._run.evaluators:
+            hook.initial_flag = False  # with `start` set, it would evaluate again at once
+        return new_schedule
+
+    def restore_again(self, checkpoint: Checkpoint, optimizer: bool) -> None:
+        load_state_dict(self._run.model, checkpoint['state_dict'], logger=self._run.logger)
+        for name, each in self._optimizers().items() if optimizer else ():
+            each.load_state_dict(checkpoint['optimizer'] if name is None
+                                 else checkpoint['optimizer'][name])

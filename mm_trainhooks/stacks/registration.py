@@ -1,0 +1,56 @@
+"""Puts our classes into a stack's registries without ever taking a name from a project."""
+from __future__ import annotations
+
+from typing import Any, Callable, Iterator, Mapping
+
+from ..patching import Patches
+
+SCOPE = 'mm_trainhooks'
+
+
+def adapt(hook: type, base: type, module: str) -> type:
+    """The hook as a subclass of the stack's `Hook`, to be found as `module.NAME`."""
+    return type(hook.__name__, (hook, base), {'__doc__': hook.__doc__, '__module__': module})
+
+
+def _family(registry: Any) -> Iterator[Any]:
+    yield registry
+    for child in registry.children.values():
+        yield from _family(child)
+
+
+def clash(name: str, theirs: Any) -> str:
+    return (f"type='{name}' means {theirs.__module__}.{theirs.__name__}; for the one from "
+            f"mm_trainhooks, write type='{SCOPE}.{name}'.")
+
+
+def register(root: Any, classes: Mapping[str, type], log: Callable[[str], None]) -> None:
+    """`mm_trainhooks.NAME` is always ours; bare `NAME` only while nobody else wants it."""
+    for registry in list(_family(root)):
+        for name in classes.keys() & registry.module_dict.keys():
+            log(clash(name, registry.module_dict[name]))
+    scoped = type(root)(root.name, parent=root, scope=SCOPE)
+    for name, ours in classes.items():
+        scoped.register_module(name=name, module=ours)
+        if name not in root.module_dict:
+            root.register_module(name=name, module=ours)
+    for registry in _family(root):
+        if registry is not scoped:
+            _give_way(registry, classes, log)
+
+
+def _give_way(registry: Any, classes: Mapping[str, type], log: Callable[[str], None]) -> None:
+    # A second registration of a name raises, and projects register after custom_imports.
+    # `_register_module` is private in both stacks, and the one place that all of it goes through.
+    def register_module(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        module = args[0] if args else kwargs.get('module', kwargs.get('module_class'))
+        given = args[1] if len(args) > 1 else kwargs.get('module_name')
+        names = [given] if isinstance(given, str) else given or [getattr(module, '__name__', '')]
+        for name in names:
+            if name in classes and module is not classes[name]:
+                if registry.module_dict.get(name) is classes[name]:
+                    del registry.module_dict[name]
+                log(clash(name, module))
+        original(*args, **kwargs)
+
+    Patches().wrap(registry, '_register_module', register_module)

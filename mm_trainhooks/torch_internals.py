@@ -1,0 +1,69 @@
+"""Every use of a private attribute of torch or of multiprocessing, with its reason."""
+from __future__ import annotations
+
+from typing import Any, Callable, Iterator
+
+from torch.utils.data import DataLoader
+
+
+def index_sampler(loader: DataLoader) -> Any:
+    """What the loader's iterator draws from: the batch sampler, or else the sampler."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def redirect_loader(loader: DataLoader, iterate: Callable[[], Iterator[Any]], stream: Any) -> None:
+    """Make `iter(loader)` call `iterate`, and torch's iterator draw its indices from `stream`.
+
+    `__iter__` is looked up on the class, so this one loader gets a subclass. Its `sampler`,
+    `batch_sampler` and `dataset` stay the user's, for the hooks that edit them.
+    """
+    base = type(loader)
+    loader.__class__ = type(base.__name__, (base,), {
+        '__module__': base.__module__,
+        '__iter__': lambda self: iterate() if self is loader else base.__iter__(self),
+        '_index_sampler': property(lambda self: stream if self is loader else index_sampler(self)),
+    })
+
+
+def drop_persistent_workers(loader: DataLoader) -> None:
+    """Persistent workers keep the index sampler and the dataset that they started with."""
+    stop_workers(getattr(loader, '_iterator', None))
+    loader._iterator = None
+
+
+def stop_workers(iterator: Any) -> None:
+    """Busy workers are killed, because a polite shutdown waits up to 5 s for each."""
+    if getattr(iterator, '_shutdown', True):
+        return
+    if not iterator._tasks_outstanding:
+        iterator._shutdown_workers()
+        return
+    if hasattr(iterator, '_pin_memory_thread'):
+        # That thread fetches tensors from live workers, so it has to go first.
+        iterator._pin_memory_thread_done_event.set()
+        iterator._worker_result_queue.put((None, None))
+        iterator._pin_memory_thread.join(10)
+    if iterator._worker_pids_set:
+        # Otherwise torch's SIGCHLD handler raises on seeing them die.
+        from torch.utils.data._utils import signal_handling
+        signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+    # A killed worker may hold a queue's or an event's lock, so torch must not touch them again.
+    iterator._shutdown = True
+    for queue in (*iterator._index_queues, iterator._worker_result_queue):
+        queue.cancel_join_thread()
+        queue.close()
+    for worker in iterator._workers:
+        worker.kill()
+
+
+def kill_instead_of_terminate(iterator: Any) -> None:
+    """torch and multiprocessing end leftover workers with SIGTERM, which ours ignore."""
+    for worker in getattr(iterator, '_workers', ()):
+        worker._popen.terminate = worker._popen.kill
+
+
+def own_buffers(module: Any) -> dict[str, Any]:
+    """A module's persistent buffers, with those that are still None: no public call has them."""
+    return {name: value for name, value in module._buffers.items()
+            if name not in module._non_persistent_buffers_set}

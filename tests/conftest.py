@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+_TESTS = Path(__file__).parent
+# Before torch is imported: jobs are forked from this process, and threads don't survive a fork.
+os.environ.update(OMP_NUM_THREADS='1', MKL_NUM_THREADS='1', OPENBLAS_NUM_THREADS='1',
+                  GLOO_SOCKET_IFNAME='lo', PYTORCH_NVML_BASED_CUDA_CHECK='1')
+os.environ['PYTHONPATH'] = os.pathsep.join(
+    filter(None, [str(_TESTS.parent), str(_TESTS), os.environ.get('PYTHONPATH')]))
+# Tests run inside a real job must never requeue it.
+for _name in [name for name in os.environ if name.startswith(('SLURM_', 'SUBMIT_SCRIPTS'))]:
+    del os.environ[_name]
+
+import pytest  # noqa: E402
+
+pytest.register_assert_rewrite('harness')
+
+import torch  # noqa: E402
+
+from harness import STACK  # noqa: E402
+
+torch.optim.SGD([torch.zeros(1)], lr=1).zero_grad()  # imports torch._dynamo once, not in each job
+
+# tests/stacks runs only when it is named, and then fails if a stack is missing.
+collect_ignore = ['stacks', 'legacy' if STACK == 'engine' else 'engine']
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker('cuda') and not torch.cuda.is_available():
+        pytest.skip('needs a GPU')
+
+
+@pytest.fixture(params=['epoch', 'iter'])
+def loop(request):
+    return request.param
