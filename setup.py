@@ -14,7 +14,7 @@ setup(
     long_description_content_type='text/markdown',
     license='Apache-2.0',
     packages=find_packages(include=['mm_trainhooks', 'mm_trainhooks.*']),
-    package_data={'mm_trainhooks': ['py.typed']},
+    package_data={'mm_trainhooks': ['py.typed', 'configs/*.py', 'configs/_base_/*.py']},
     python_requires='>=3.8',
     # MMEngine and MMCV each come as several distributions that overwrite one another.
     install_requires=['torch>=1.9', 'numpy>=1.17'],

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,7 @@ import torch  # noqa: E402
 from harness import STACK  # noqa: E402
 
 torch.optim.SGD([torch.zeros(1)], lr=1).zero_grad()  # imports torch._dynamo once, not in each job
+gc.freeze()  # or each job's first collection would copy all of this process's pages
 
 # tests/stacks runs only when it is named, and then fails if a stack is missing.
 collect_ignore = ['stacks', 'legacy' if STACK == 'engine' else 'engine']

@@ -62,7 +62,7 @@ def load_module_parts(modules: Mapping[str, torch.nn.Module], parts: Parts) -> N
 
 
 def fit_buffers(model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
-    """A buffer that serves as a memory may be None, or of another shape, until training fills it."""
+    """A buffer used as a memory may be None, or of another shape, until training fills it."""
     device = next(model.parameters(), torch.empty(0)).device
     for key, (module, name) in buffer_slots(model).items():
         current = getattr(module, name)

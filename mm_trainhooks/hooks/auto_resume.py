@@ -7,6 +7,7 @@ from .. import arguments
 from ..lifecycle.settings import Settings
 from ..lifecycle.supervisor import Supervisor
 from ..run import Listener, Run
+from .profile_on_request import ProfileOnRequest
 
 
 class AutoResumeHook(Listener):
@@ -52,3 +53,4 @@ class AutoResumeHook(Listener):
         settings.exact = self.exact
         settings.exit_code = self.exit_code
         run.shared(Supervisor)
+        run.shared(ProfileOnRequest)

@@ -9,7 +9,7 @@ from ..checkpoints import store
 from ..checkpoints.snapshot import on_cpu
 from ..lifecycle.collector import NonFiniteError
 from ..lifecycle.resumer import Resumer
-from ..run import Checkpoint, Listener, Run
+from ..run import Listener, Run
 
 _RULE_HINTS = {'less': ('loss', 'err', 'mse', 'mae', 'mate', 'mase', 'maoe', 'mave', 'maae'),
                'greater': ('acc', 'top', 'ap', 'ar@', 'auc', 'precision', 'recall', 'dice', 'iou',
@@ -118,7 +118,8 @@ class CheckpointSaver(Listener):
         collector = run.shared(Resumer).collector
         checkpoint = collector.collect()
 
-        def write(checkpoint: Checkpoint) -> None:
+        def write() -> None:
+            assert checkpoint is not None
             first, *others = (run.work_dir / 'model' / name for name in names)
             try:
                 store.write(collector.finish(on_cpu(checkpoint)), first)
@@ -129,6 +130,6 @@ class CheckpointSaver(Listener):
             else:
                 run.say(f'Saved {", ".join(names)} in {first.parent}.')
 
-        run.ranks.decide(lambda: checkpoint and write(checkpoint))
+        run.ranks.decide(write)
         if self._problem:
             raise ValueError(self._problem)

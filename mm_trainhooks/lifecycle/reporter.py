@@ -1,8 +1,6 @@
 """Keeps `status.json` true, and listens for requests from `mm-trainhooks`."""
 from __future__ import annotations
 
-import contextlib
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -33,9 +31,10 @@ class Reporter:
                     max_epochs=self._run.max_epochs, world_size=self._run.ranks.size)
 
     def relative(self, path: Path | None) -> str | None:
-        with contextlib.suppress(ValueError):
-            return path and os.fspath(path.relative_to(self._run.work_dir))
-        return os.fspath(path)  # type: ignore[arg-type]
+        if path is None:
+            return None
+        work_dir = self._run.work_dir
+        return str(path.relative_to(work_dir) if work_dir in path.parents else path)
 
     def update(self, **fields: Any) -> None:
         if self._began is not None:

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import logging
+from typing import Any
 
 import torch
 
@@ -66,7 +67,7 @@ class Restorer:
 
     @property
     def saved_lr(self) -> float | None:
-        state = self._checkpoint['optimizer']
+        state: Any = self._checkpoint.get('optimizer') or {}
         state = state if 'param_groups' in state else next(iter(state.values()), {})
         return state.get('param_groups', [{}])[0].get('lr')
 

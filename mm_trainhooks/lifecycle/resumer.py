@@ -150,7 +150,7 @@ class Resumer(Listener):
 
     def _is_over(self, run: Run, restorer: Restorer) -> bool:
         stamp = restorer.stamp
-        unit, key, now = (('epochs', 'max_epochs', run.max_epochs) if run.by_epoch
+        unit, key, now = (('epochs', 'max_epochs', run.max_epochs) if run.max_epochs is not None
                           else ('iterations', 'max_iters', run.max_iters))
         extended = now > stamp.get(key, now)
         if extended:

@@ -51,6 +51,7 @@ class Supervisor(Listener):
     def _open_status(self, run: Run) -> None:
         if self._resumer.locks and self.reporter is None:
             self.reporter = Reporter(run, self.requests)
+            self.reporter.fields['locked'] = self._resumer.locks[0].supported
 
     def _report(self, **fields: Any) -> None:
         if self.reporter is not None:
@@ -156,11 +157,15 @@ class Supervisor(Listener):
             self.saver.save_now()
             self._suspend(run)
         every = self._settings.save_iterations
-        if (self.agreed & Request.SAVE or (run.validation_pending and self._settings.automatic)
+        if (self.take(Request.SAVE) or (run.validation_pending and self._settings.automatic)
                 or (every and run.position.iter // every > self._saved_iter // every)):
-            self.agreed &= ~Request.SAVE
             self.saver.save_in_background()
             self._saved_iter, self._saved_at = run.position.iter, time.monotonic()
+
+    def take(self, request: Request) -> bool:
+        """Whether the ranks have agreed on `request` since it was last taken; alike on all."""
+        agreed, self.agreed = self.agreed & request, self.agreed & ~request
+        return bool(agreed)
 
     def _reason(self, run: Run, request: Request) -> str:
         reasons = run.ranks.all_gather(self.requests.reason(request))
@@ -185,7 +190,7 @@ class Supervisor(Listener):
     def requeue(self) -> bool:
         fields = self.reporter.fields if self.reporter else {}
         latest = self.saver.latest
-        requeued = self.link.requeue(latest and str(latest),
+        requeued = self.link.requeue(None if latest is None else str(latest),
                                      fields.get('launches_without_progress', 0))
         self._report(requeued=requeued)
         return requeued

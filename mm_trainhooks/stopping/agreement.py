@@ -22,7 +22,7 @@ class Agreement:
         self._view = self._word.numpy()
         self._work: Any = None
         if ranks.size > 1:
-            self._options = dist.AllreduceOptions()
+            self._options: Any = dist.AllreduceOptions()
             self._options.reduceOp = dist.ReduceOp.BOR
 
     def exchange(self, bits: int) -> int:

@@ -1,6 +1,8 @@
 """The toy job on MMEngine."""
 import copy
 
+import matplotlib.backends.backend_agg  # noqa: F401 - each runner would import these anew
+import matplotlib.figure  # noqa: F401
 import mmengine.runner.runner
 import torch
 from mmengine.config import Config

@@ -5,8 +5,15 @@ from typing import Any
 
 from mmengine.logging import HistoryBuffer
 
+from ...run import Listener
+
 # Enough for hooks that average over a window of their own.
 _LEAST_KEPT = 2000
+
+
+class FlatHistory(Listener):
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
 
 
 def longest_window(runner: Any) -> int | None:

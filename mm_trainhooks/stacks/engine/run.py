@@ -17,6 +17,7 @@ from ...run import Checkpoint
 from .. import cancellable, common
 from ..driver import CallHooks, Driver, LeaveLoop, Paused
 from . import internals
+from .history import FlatHistory
 from .services import IMPLEMENTATIONS
 from .state import Captured, EngineState, read_checkpoint
 
@@ -52,6 +53,7 @@ class EngineRun(Driver):
         self._check_support()
         self.stop_flag = _StopFlag(self)
         self.state = EngineState(self)
+        self.listen(FlatHistory(runner))
         self._wrappers = internals.wrappers(runner.optim_wrapper)
         self._config_text: str | None = None
         self._loaded = self._iter_hidden = False
@@ -157,10 +159,11 @@ class EngineRun(Driver):
                       'ranks may sum gradients in another order.')
             return
         # The bare model has no `no_sync`, so this gives autocast and still reduces.
-        with self._wrappers[0].optim_context(self.model):
+        model: Any = self.model
+        with self._wrappers[0].optim_context(model):
             losses = internals.forward_losses(self.wrapped_model,
-                                              self.model.data_preprocessor(batch, True))
-        self.model.parse_losses(losses)[0].backward()
+                                              model.data_preprocessor(batch, True))
+        model.parse_losses(losses)[0].backward()
 
     def replay_missed_switches(self) -> None:
         for hook in self.hooks:

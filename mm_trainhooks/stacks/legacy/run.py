@@ -132,7 +132,7 @@ class LegacyRun(Driver):
             self.warn('Not bit-exact: this model steps its own optimizer, so the first step on '
                       'three or more ranks may sum gradients in another order.')
             return
-        self.wrapped_model.train_step(batch, self.runner.optimizer)['loss'].backward()
+        self.runner.model.train_step(batch, self.runner.optimizer)['loss'].backward()
 
     def replay_missed_switches(self) -> None:
         self.runner.data_loader = self.loader

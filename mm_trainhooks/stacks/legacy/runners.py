@@ -94,6 +94,8 @@ class EpochRunnerWithCancel(_RunnerWithCancel, EpochBasedRunner):
 
 
 class _RoundLoader(IterLoader):
+    iter_loader: Any
+
     def __next__(self) -> Any:
         for batch in self.iter_loader:
             return batch

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+STACKS ?= $(HOME)/.cache/mm_trainhooks/stacks
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-stacks bench
+
+demo: $(VENV)/.installed
+	$(BIN)/mm-trainhooks demo
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+test-stacks: $(VENV)/.installed
+	tests/stacks/make-envs "$(STACKS)"
+	STACKS="$(STACKS)" $(BIN)/python -m pytest -q -n 2 --dist loadgroup tests/stacks/test_*.py
+
+bench: $(VENV)/.installed
+	$(BIN)/python -m benchmarks
+
+# mmengine asks for the OpenCV build that needs libGL, which servers often lack.
+$(VENV)/.installed: requirements-dev.txt setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	$(BIN)/python -c 'import cv2' 2>/dev/null || { $(BIN)/pip uninstall -qy opencv-python && \
+	    $(BIN)/pip install -q --force-reinstall --no-deps opencv-python-headless; }
+	touch $@

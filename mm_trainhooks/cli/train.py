@@ -1,0 +1,113 @@
+"""Train from an unedited MMEngine config, with our hooks appended to it.
+
+Takes every flag of mmdet3d's tools/train.py.
+"""
+from __future__ import annotations
+
+import argparse
+import ast
+import os
+from pathlib import Path
+from typing import Any
+
+from .. import hooks, stacks
+from . import UsageError
+
+_HOOKS = {hook.__name__.lower(): hook for hook in hooks.PUBLIC}
+
+
+def add_config_options(parser: argparse.ArgumentParser) -> None:
+    action: Any = 'store'
+    if stacks.has_engine():
+        from ..stacks.engine.configs import DictAction as action  # type: ignore[no-redef]
+    parser.add_argument('--cfg-options', nargs='+', action=action, metavar='KEY=VALUE',
+                        help='override settings of the config')
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('config')
+    parser.add_argument('--work-dir', help='for logs and checkpoints; work_dirs/CONFIG by default')
+    parser.add_argument('--hooks', nargs='*', default=['AutoResumeHook'], metavar='HOOK',
+                        help='hooks to append, as AutoResumeHook or "AutoResumeHook(keep=3)"')
+    parser.add_argument('--resume', nargs='?', const='auto', metavar='PATH',
+                        help='a checkpoint, or a folder for its newest; the work dir by default')
+    parser.add_argument('--amp', action='store_true', help='train in mixed precision')
+    parser.add_argument('--sync_bn', '--sync-bn', choices=['none', 'torch', 'mmcv'],
+                        default='none', help='convert BatchNorm to this SyncBatchNorm')
+    parser.add_argument('--auto-scale-lr', action='store_true',
+                        help='scale the learning rate with the total batch size')
+    parser.add_argument('--ceph', action='store_true', help="use mmdet3d's Ceph back end")
+    add_config_options(parser)
+    parser.add_argument('--launcher', choices=['none', 'pytorch', 'slurm', 'mpi'], default='none')
+    parser.add_argument('--local_rank', '--local-rank', type=int, default=0)
+
+
+def _parse_hooks(text: str) -> list[tuple[str, dict[str, Any]]]:
+    """`Name`, `Name(key=literal)`, or several with commas between. Nothing is evaluated."""
+    parsed = []
+    try:
+        for node in ast.parse(f'[{text.strip()}]', mode='eval').body.elts:  # type: ignore[attr-defined]
+            called = node.func if isinstance(node, ast.Call) else node
+            name = getattr(called, 'id', None) or called.attr  # type: ignore[union-attr]
+            if name.lower() not in _HOOKS or getattr(node, 'args', None):
+                raise ValueError('the hooks are ' + ', '.join(
+                    hook.__name__ for hook in _HOOKS.values()) + ', and take keyword arguments')
+            arguments = {word.arg: ast.literal_eval(word.value)
+                         for word in getattr(node, 'keywords', ())}
+            _HOOKS[name.lower()](**arguments)  # fails now, and not after the model is built
+            parsed.append((_HOOKS[name.lower()].__name__, arguments))
+    except (SyntaxError, AttributeError):
+        raise UsageError(f'--hooks {text!r} is not a hook; try AutoResumeHook or '
+                         '"AutoResumeHook(save_every=\'30m\')"') from None
+    except (TypeError, ValueError) as error:
+        raise UsageError(f'--hooks {text!r}: {error}') from None
+    return parsed
+
+
+def _advice_for_legacy(config: str, wanted: list[tuple[str, dict[str, Any]]]) -> str:
+    entries = ', '.join(
+        f"dict(type='mm_trainhooks.{name}'"
+        + ''.join(f', {key}={value!r}' for key, value in arguments.items()) + ')'
+        for name, arguments in wanted)
+    script = next((folder / 'tools/train.py' for folder in Path(config).absolute().parents
+                   if (folder / 'tools/train.py').is_file()
+                   and not (folder / 'mm_trainhooks').is_dir()), None)
+    return ("on MMCV 1.x each project has a training script of its own. Add these two lines to "
+            f"{config}, or their entries to the lists that it has:\n\n"
+            "    custom_imports = dict(imports=['mm_trainhooks'])\n"
+            f"    custom_hooks = [{entries}]\n\n"
+            "and run the project's script as before:\n\n"
+            f"    python {os.path.relpath(script) if script else 'tools/train.py'} {config}")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not os.path.isfile(args.config):
+        raise UsageError(f'there is no config file at {args.config}')
+    wanted = [hook for text in args.hooks for hook in _parse_hooks(text)]
+    if not stacks.has_engine():
+        raise UsageError(_advice_for_legacy(args.config, wanted))
+    from ..stacks.engine import configs
+
+    if configs.is_legacy(args.config):
+        raise UsageError(_advice_for_legacy(args.config, wanted))
+    os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
+    cfg = configs.load(args.config, args.cfg_options, args.work_dir)
+    try:
+        if args.ceph:
+            cfg = configs.use_ceph(cfg)
+        if args.amp:
+            configs.use_amp(cfg)
+        if args.auto_scale_lr:
+            configs.scale_lr(cfg)
+    except ValueError as error:
+        raise UsageError(error) from None
+    cfg.launcher = args.launcher
+    if args.sync_bn != 'none':
+        cfg.sync_bn = args.sync_bn
+    configs.append_hooks(cfg, wanted)
+    if args.resume is not None:
+        cfg.resume, cfg.load_from = True, None if args.resume == 'auto' else args.resume
+        if not configs.has_hook(cfg, 'AutoResumeHook'):
+            configs.append_hooks(cfg, [('SamplerSkipIterationHook', {})])
+    configs.build_runner(cfg).train()
+    return 0

@@ -1,0 +1,41 @@
+"""What the commands need to know about a work dir that some other process may be using."""
+from __future__ import annotations
+
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints.lock import is_locked
+from ..stopping import status
+from . import UsageError
+
+_SILENT_SECONDS = 12 * status.HEARTBEAT_SECONDS
+
+
+def _is_alive(work_dir: Path, fields: dict[str, Any]) -> bool:
+    if is_locked(work_dir):
+        return True
+    # Some file systems have no locks, or show them only on the node that holds them.
+    unlocked_for_sure = fields.get('host') == socket.gethostname() and fields.get('locked')
+    return not unlocked_for_sure and time.time() - fields.get('updated', 0) < _SILENT_SECONDS
+
+
+def read_status(work_dir: Path) -> dict[str, Any]:
+    """As in `status.json`, except that a job that died without a word is `failed`."""
+    if not work_dir.is_dir():
+        raise UsageError(f'{work_dir} is not a folder; give the work dir of a run')
+    fields = status.read(work_dir)
+    if 'state' not in fields:
+        raise UsageError(f'{work_dir} has no {status.STATUS_NAME}: no run with AutoResumeHook or '
+                         'a runner with cancel has started there')
+    if fields['state'] == 'running' and not _is_alive(work_dir, fields):
+        fields.update(state='failed', reason='the process is gone: it was killed, or its node died')
+    return fields
+
+
+def running_launch(work_dir: Path) -> str:
+    fields = read_status(work_dir)
+    if fields['state'] != 'running':
+        raise UsageError(f'no job is running in {work_dir}: the run is {fields["state"]}')
+    return fields['launch_id']

@@ -1,0 +1,5 @@
+from ..run import Listener
+
+
+class HangWatchdogHook(Listener):
+    pass

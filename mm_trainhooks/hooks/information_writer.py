@@ -1,0 +1,5 @@
+from ..run import Listener
+
+
+class InformationWriter(Listener):
+    pass

@@ -1,0 +1,5 @@
+from ..run import Listener
+
+
+class PrefetchHook(Listener):
+    pass

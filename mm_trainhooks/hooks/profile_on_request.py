@@ -1,0 +1,5 @@
+from ..run import Listener, Run
+
+
+class ProfileOnRequest(Listener):
+    def __init__(self, run: Run) -> None: ...

@@ -1,0 +1,5 @@
+from ...diagnosis.probe import StepProbe
+
+
+class LegacyProbe(StepProbe):
+    pass

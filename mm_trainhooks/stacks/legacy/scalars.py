@@ -1,0 +1,11 @@
+from typing import Any
+
+from ...diagnosis.scalars import ScalarLog
+
+
+class LegacyScalarLog(ScalarLog):
+    def __init__(self, run: Any) -> None:
+        self._runner = run.runner
+
+    def record(self, name: str, value: float) -> None:
+        self._runner.log_buffer.update({name: value})
