@@ -22,8 +22,8 @@ class Agreement:
         self._view = self._word.numpy()
         self._work: Any = None
         if ranks.size > 1:
-            self._options: Any = dist.AllreduceOptions()
-            self._options.reduceOp = dist.ReduceOp.BOR
+            self._options = dist.AllreduceOptions()
+            self._options.reduceOp = dist.ReduceOp.BOR  # type: ignore[assignment]
 
     def exchange(self, bits: int) -> int:
         """Send these bits; return those of the round before. A lone rank gets its own at once."""
