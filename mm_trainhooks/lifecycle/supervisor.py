@@ -181,13 +181,13 @@ class Supervisor(Listener):
         self._report(state='suspended', reason=reason)
         how = 'Run the same command' if self._settings.automatic else 'Run again with --resume'
         run.say(f'Suspended at {run.position}: {reason}. {how} to go on.')
-        requeued = request is Request.PREEMPT and run.ranks.decide(self.requeue)
+        requeued = request is Request.PREEMPT and run.ranks.decide(self._requeue)
         run.flush_logs()
         run.ranks.all_gather(None)  # torchrun ends all ranks once one of them exits
         raise Suspended(_CTRL_C_EXIT_CODE if request is Request.INTERRUPT
                         else 0 if requeued else self._settings.exit_code)
 
-    def requeue(self) -> bool:
+    def _requeue(self) -> bool:
         fields = self.reporter.fields if self.reporter else {}
         latest = self.saver.latest
         requeued = self.link.requeue(None if latest is None else str(latest),

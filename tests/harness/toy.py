@@ -5,7 +5,6 @@ import json
 import os
 import random
 import signal
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -113,6 +112,27 @@ class WiderNet(Net):
         super().__init__(width=20)
 
 
+class NetWithMemory(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer('previous', None)
+
+    def forward(self, x, y):
+        mixed = x if self.previous is None else x + 0.1 * self.previous
+        self.previous = x.mean(0)
+        return super().forward(mixed, y)
+
+
+class NetWithRareBranch(Net):
+    def __init__(self):
+        super().__init__()
+        self.rare = nn.Linear(8, 8)
+
+    def forward(self, x, y):
+        return super().forward(self.rare(x) if self.backbone[1].num_batches_tracked % 5 == 0 else x,
+                               y)
+
+
 class Buckets(BatchSampler):
     """Groups as mmdet's AspectRatioBatchSampler does, half-filled buckets and all."""
 
@@ -159,6 +179,11 @@ class DrawingLazily(Remembering):
 
     def __iter__(self):
         return (int(np.random.randint(self.size)) for _ in range(self.size))
+
+
+class Unrepeatable(Remembering):
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(self.size), self.size))
 
 
 class SlicingSamples(Remembering):
@@ -211,8 +236,6 @@ def act(options, key, runner):
     elif action.startswith('group '):
         assert os.getsid(0) == os.getpid(), 'only a session that this job leads is signalled'
         os.killpg(0, getattr(signal, action.split()[1]))
-    elif action.startswith('touch '):
-        Path(action[len('touch '):]).touch()
     else:
         os.kill(os.getpid(), getattr(signal, action))
 

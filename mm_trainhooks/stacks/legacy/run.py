@@ -273,6 +273,8 @@ class LegacyRun(Driver):
             self.begin_validation()
             hooks()
         else:
+            if fn_name == 'before_val_iter':  # an iteration-based workflow has no val epoch
+                self.enter_phase('validation')
             hooks()
             if fn_name == 'after_val_epoch':
                 self.end_validation(self._workflow_means())

@@ -1,0 +1,124 @@
+"""Real processes over gloo."""
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from harness import STACK, Job
+from harness.actions import signal_the_agent, suspend_the_first_attempt
+from harness.jobs import wait_for
+
+
+def job_on(ranks, tmp_path, **options):
+    return Job(tmp_path, ranks=ranks, samples=48 * ranks, **options)
+
+
+@pytest.mark.parametrize('ranks', [2, 3])
+def test_signals_to_one_rank_to_all_and_during_validation(tmp_path, loop, ranks):
+    job = job_on(ranks, tmp_path, loop=loop, ema=True, diff_rank_seed=ranks == 3)
+    job.launch(at={5: 'SIGTERM'}, on_rank=1, expect=75)
+    assert job.status['reason'] == 'SIGTERM on rank 1'
+    assert {len(job.events('step', rank)) for rank in range(ranks)} == {job.status['iter']} == {6}
+    job.launch(at={7: 'group SIGUSR1'}, workers=1, expect=75)
+    job.launch(at={('val', 24, 2): 'SIGTERM'}, on_rank=ranks - 1, expect=75)
+    assert (job.status['iter'], len(job.events('validation'))) == (24, 1)
+    job.launch()
+    job.assert_same_as_uninterrupted()
+
+
+def test_accumulation_and_no_seed_on_three_ranks(tmp_path):
+    job = job_on(3, tmp_path, accumulate=5, seed=None)
+    first = job.launch(at={11: 'SIGTERM'}, on_rank=2, expect=75)
+    job.launch()
+    job.assert_same_as_uninterrupted(seed=int(first.log.split('from seed ')[1].split('.')[0]))
+
+
+def test_cancel_on_one_rank_ends_all_at_the_same_iteration(tmp_path, loop):
+    job = job_on(2, tmp_path, loop=loop, cancel_runner=True, hooks=[])
+    job.launch(at={15: 'cancel'}, on_rank=1)
+    assert [job.events('result', rank)[0]['iter'] for rank in (0, 1)] == [16, 16]
+    assert (job.status['state'], job.status['iter']) == ('cancelled', 16)
+
+
+def test_zero_redundancy_optimizer(tmp_path):
+    def make_optimizer(parameters, **arguments):
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        return ZeroRedundancyOptimizer(list(parameters), torch.optim.SGD, **arguments)
+
+    options = dict(config={'optim_wrapper.optimizer.type': 'ZeroRedundancyOptimizer',
+                           'optim_wrapper.optimizer.optimizer_type': 'SGD'})
+    if STACK == 'legacy':  # whose own hooks cannot save this optimizer
+        options = dict(config=dict(make_optimizer=make_optimizer), stock_checkpoints=None,
+                       validate=False)
+    job = job_on(2, tmp_path, **options)
+    job.launch(at={17: 'SIGTERM'}, expect=75)
+    job.launch()
+    job.assert_same_as_uninterrupted()
+
+
+@pytest.mark.parametrize('action, code', [('raise', 1), ('SIGKILL', -9)])
+def test_a_dead_rank_leaves_no_hang_and_no_orphan(tmp_path, action, code):
+    job = job_on(2, tmp_path, workers=1, persistent=True)
+    launch = job.launch(at={17: action}, on_rank=1, expect=[1, code])
+    wait_for(lambda: not launch.survivors(), 10, 'the workers to exit')
+    assert job.status['state'] == 'failed'
+    assert (job.work_dir / 'debug_ep1_rank1.pth').exists() == (action == 'raise')
+    job.launch(workers=0)
+    job.assert_same_as_uninterrupted(repeats=True, workers=0, persistent=False)
+
+
+def test_an_error_in_choosing_reaches_every_rank(tmp_path):
+    log = job_on(2, tmp_path).launch(resume=tmp_path / 'typo.pth', expect=1).log
+    assert log.count('ResumeError: Asked to resume') == 2
+
+
+def indices(job, ranks, keep=lambda step: True):
+    return [index for rank in range(ranks) for step in job.events('step', rank) if keep(step)
+            for index in step['indices']]
+
+
+def test_another_world_size_goes_on_through_the_unseen_samples(tmp_path):
+    job = Job(tmp_path, samples=96, validate=False)
+    job.launch(ranks=2, at={14: 'SIGTERM'}, expect=75)  # 24 samples into the second epoch
+    log = job.launch(ranks=3, at={11: 'SIGTERM'}, expect=75).log
+    assert 'Not bit-exact: number of ranks 2 -> 3' in log
+    before = len(job.steps)
+    job.launch(ranks=1)
+    assert sorted(indices(job, 3, lambda step: step['epoch'] == 1)) == list(range(96))
+    alone = job.uninterrupted()
+    for key in ('iter', 'batch_idx', 'lr'):
+        assert [step[key] for step in job.steps[before:]] == [
+            step[key] for step in alone.steps[24 + 12:]]
+
+
+def test_another_world_size_keeps_its_place_in_an_endless_stream(tmp_path):
+    job = Job(tmp_path, loop='iter', samples=400, validate=False)
+    job.launch(ranks=2, at={16: 'SIGTERM'}, expect=75)
+    job.launch(ranks=3)
+    seen = indices(job, 3)
+    assert len(seen) == len(set(seen)) == 17 * 8 + 19 * 12
+    assert job.iterations == list(range(36))
+
+
+def torchrun(job, *flags, **changes):
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        port = probe.getsockname()[1]
+    return subprocess.Popen(
+        [sys.executable, '-m', 'torch.distributed.run', '--nproc_per_node=2',
+         '--monitor_interval=0.1', '--master_addr=127.0.0.1', f'--master_port={port}', *flags,
+         *job.command(**changes)],
+        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True)
+
+
+def test_torchrun_forwards_sigterm_and_restarts(tmp_path):
+    job = job_on(2, tmp_path)
+    output = torchrun(job, at={5: signal_the_agent}, on_rank=0).communicate(timeout=200)[0]
+    assert job.status['state'] == 'suspended', output
+    agent = torchrun(job, '--max_restarts=1', at={17: suspend_the_first_attempt}, on_rank=1)
+    output = agent.communicate(timeout=200)[0]
+    assert agent.returncode == 0, output
+    assert job.status['launches'] == 3
+    job.assert_same_as_uninterrupted()

@@ -1,0 +1,124 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+from harness import Job, toy
+from harness.jobs import wait_for
+
+
+@pytest.mark.parametrize('name, code', [('SIGTERM', 75), ('SIGUSR1', 75), ('SIGUSR2', 75),
+                                        ('SIGINT', 130)])
+def test_suspension_saves_reports_and_runs_no_closing_hook(tmp_path, name, code):
+    job = Job(tmp_path / 'a folder with spaces and é')
+    log = job.launch(at={17: name}, expect=code).log
+    expected = 'iter_0000000017_epoch_0001_inneriter_00000005.pth'
+    assert {key: job.status[key] for key in ('state', 'iter', 'reason', 'checkpoint')} == dict(
+        state='suspended', iter=17, reason='Ctrl-C' if code == 130 else name, checkpoint=expected)
+    assert os.readlink(job.work_dir / 'latest_iter.pth') == expected
+    assert job.stages == [('after_train_epoch', 12)]
+    assert 'saves and exits on SIGTERM' in log
+    assert 'Starting at iteration 0' in log
+
+    safely = dict(weights_only=True) if torch.__version__ >= '2' else {}
+    meta = torch.load(job.work_dir / expected, **safely)['meta']
+    assert (meta['iter'], meta['epoch'], meta['inner_iter']) == (17, 1, 5)
+    assert meta['mm_trainhooks']['format'] == 1
+
+    assert f'Resuming at iteration 17 (epoch 1, batch 5) from {job.work_dir}' in job.launch().log
+    assert (job.status['state'], job.status['iter'], job.status['launches']) == ('finished', 36, 2)
+
+
+def test_exit_code_out_dir_and_keep(tmp_path):
+    out_dir = tmp_path / 'elsewhere'
+    job = Job(tmp_path, hooks=[dict(type='AutoResumeHook', exit_code=9, out_dir=str(out_dir),
+                                    save_every=2, keep=3)])
+    job.launch(at={17: 'SIGTERM'}, expect=9)
+    assert [path.name[:15] for path in sorted(out_dir.glob('iter_*'))] == [
+        'iter_0000000014', 'iter_0000000016', 'iter_0000000017']
+    assert not job.checkpoints
+    job.launch()
+    assert job.iterations == list(range(36))
+
+
+def test_save_every_as_a_duration(tmp_path):
+    job = Job(tmp_path, validate=False, stock_checkpoints=None,
+              hooks=[dict(type='AutoResumeHook', save_every='0.3s', keep=50)])
+    job.launch(at={5: lambda runner: time.sleep(0.35)})
+    assert 'iter_0000000005' in [path.name[:15] for path in job.checkpoints]
+    assert len(job.checkpoints) < 20
+
+
+def test_a_storm_of_signals_in_a_real_launch_still_gives_the_exit_code(tmp_path):
+    job = Job(tmp_path, workers=2, persistent=True, epochs=1000)
+    process = subprocess.Popen([sys.executable, *job.command()], start_new_session=True,
+                               stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    try:
+        wait_for(lambda: len(job.steps) > 14)
+        wait_for(lambda: os.killpg(process.pid, signal.SIGTERM) or process.poll() is not None)
+    finally:
+        process.kill()
+    assert process.returncode == 75, process.stderr.read()
+    assert (job.status['state'], job.status['iter']) == ('suspended', len(job.steps))
+
+
+def test_second_ctrl_c_aborts_only_after_a_second(tmp_path):
+    def twice(pause):
+        def press(runner):
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(pause)
+            os.kill(os.getpid(), signal.SIGINT)
+        return press
+
+    job = Job(tmp_path)
+    job.launch(at={3: twice(0)}, expect=130)
+    assert 'KeyboardInterrupt' in job.launch(at={6: twice(1.05)}, expect=1).log
+    assert job.status['state'] == 'failed'
+    assert [path.name[:15] for path in job.checkpoints] == ['iter_0000000003']
+
+
+def test_handlers_come_back_after_training(tmp_path):
+    def drive(runner, train):
+        train()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    Job(tmp_path).launch(drive=drive, expect=-signal.SIGTERM)
+
+
+def test_a_forked_helper_can_still_be_terminated(tmp_path):
+    def fork_and_terminate(runner):
+        ready, tell = os.pipe()
+        child = os.fork()
+        if not child:
+            os.write(tell, b'.')
+            for _ in range(1000):
+                time.sleep(0.01)
+            os._exit(0)
+        os.read(ready, 1)
+        os.kill(child, signal.SIGTERM)
+        toy.record('child', signal=os.WTERMSIG(os.waitpid(child, 0)[1]))
+
+    job = Job(tmp_path)
+    job.launch(at={3: fork_and_terminate})
+    assert job.events('child')[0]['signal'] == signal.SIGTERM
+
+
+def test_training_outside_the_main_thread_says_that_it_handles_no_signals(tmp_path):
+    def drive(runner, train):
+        thread = threading.Thread(target=train)
+        thread.start()
+        thread.join()
+
+    job = Job(tmp_path)
+    assert 'cannot handle signals' in job.launch(drive=drive).log
+    job.assert_same_as_uninterrupted()
+
+
+def test_workers_do_not_outlive_a_killed_trainer(tmp_path):
+    launch = Job(tmp_path, workers=2, persistent=True).launch(at={15: 'SIGKILL'}, expect=-9)
+    wait_for(lambda: not launch.survivors(), 10, 'the workers to exit')
