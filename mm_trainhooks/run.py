@@ -212,6 +212,8 @@ class Run(ABC):
         self.seeds: Seeds | None = None
         self.shield_workers = False
         self.batch_filters: list[Callable[[Iterator[Fetched]], Iterator[Fetched]]] = []
+        # Whether a loader that the loop started before any hook ran has to start again.
+        self.fresh_workers = False
         # If set, supplies what is loaded for `load_from`.
         self.weight_loader: Callable[[str], Checkpoint] | None = None
         # Whether the loop's own `stop_training` ends training at once, on all ranks.
@@ -240,6 +242,11 @@ class Run(ABC):
     @property
     @abstractmethod
     def loader(self) -> DataLoader: ...
+
+    @property
+    @abstractmethod
+    def val_loaders(self) -> list[Any]:
+        """Not all of them need be DataLoaders."""
 
     @property
     @abstractmethod

@@ -65,10 +65,6 @@ class Driver(Run):
 
     # What a stack adds.
 
-    @property
-    @abstractmethod
-    def val_loaders(self) -> list[Any]: ...
-
     @abstractmethod
     def _counters(self) -> tuple[int, int]:
         """The stack's own iteration and epoch."""

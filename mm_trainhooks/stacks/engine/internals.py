@@ -81,6 +81,11 @@ def resumed_keys(message_hub: Any) -> dict[str, bool]:
     return message_hub._resumed_keys
 
 
+def set_history(buffer: Any, values: Any, counts: Any) -> None:
+    """`data` has no setter, and the constructor copies."""
+    buffer._log_history, buffer._count_history = values, counts
+
+
 def scheduler_functions() -> dict[str, Any]:
     """OneCycle schedulers put one of these into their `state_dict`."""
     from mmengine.optim import OneCycleParamScheduler as owner

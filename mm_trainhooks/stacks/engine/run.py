@@ -12,11 +12,12 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 from torch.utils.data import DataLoader
 
+from ...data.seeding import generators_kept
 from ...patching import class_names
 from ...run import Checkpoint
 from .. import cancellable, common
 from ..driver import CallHooks, Driver, LeaveLoop, Paused
-from . import internals
+from . import internals, loaders
 from .history import FlatHistory
 from .services import IMPLEMENTATIONS
 from .state import Captured, EngineState, read_checkpoint
@@ -226,10 +227,17 @@ class EngineRun(Driver):
             self.runner.load_or_resume()
             self.runner.optim_wrapper.initialize_count_status(
                 self.runner.model, self.loop.iter, self.max_iters)
+        running = None if self.by_epoch else internals.running_iterator(self.loop)
+        again = running is not None and self.fresh_workers and self.cursor is None
+        if again:
+            loaders.stop_early_workers(self.loop)
+            loaders.rewind_sampler(self.runner)
         self.start()
         if not self.by_epoch:
-            running = internals.running_iterator(self.loop)
-            internals.set_running_iterator(self.loop, self.training_batches(running))
+            # Starting a loader draws a number, which the first start has already done.
+            with generators_kept() if again else contextlib.nullcontext():
+                batches = self.training_batches(None if again else running)
+            internals.set_running_iterator(self.loop, batches)
 
     def _train(self, stock_run: Callable[[], Any]) -> Any:
         try:
