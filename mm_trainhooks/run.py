@@ -193,6 +193,7 @@ class StackState(ABC):
 class Run(ABC):
     """One launch of a training run, on one rank."""
 
+    stack: str  # 'mmengine' or 'mmcv'
     state: StackState
 
     def __init__(self, work_dir: Path, logger: logging.Logger, by_epoch: bool) -> None:

@@ -3,6 +3,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterator
 
+import torch
 from torch.utils.data import DataLoader
 
 
@@ -61,6 +62,16 @@ def kill_instead_of_terminate(iterator: Any) -> None:
     """torch and multiprocessing end leftover workers with SIGTERM, which ours ignore."""
     for worker in getattr(iterator, '_workers', ()):
         worker._popen.terminate = worker._popen.kill
+
+
+def when_gradients_are_computed(callback: Callable[[], None]) -> None:
+    """From inside a backward pass. It is called before DDP, which queues later, begins to wait."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def profiler_is_running() -> bool:
+    """Starting a second one raises or silently ends the first, depending on the version."""
+    return torch.autograd._profiler_enabled()
 
 
 def own_buffers(module: Any) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class _StopFlag:
 
 
 class EngineRun(Driver):
+    stack = 'mmengine'
     implementations = IMPLEMENTATIONS
     state: EngineState
 

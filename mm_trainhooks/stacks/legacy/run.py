@@ -31,6 +31,7 @@ from .state import LegacyState, read_checkpoint
 
 
 class LegacyRun(Driver):
+    stack = 'mmcv'
     implementations = IMPLEMENTATIONS
     state: LegacyState
 
