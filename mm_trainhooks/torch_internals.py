@@ -78,3 +78,19 @@ def own_buffers(module: Any) -> dict[str, Any]:
     """A module's persistent buffers, with those that are still None: no public call has them."""
     return {name: value for name, value in module._buffers.items()
             if name not in module._non_persistent_buffers_set}
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each one's L2 norm, left on its device. The fused kernels came with torch 1.11."""
+    if tensors and hasattr(torch, '_foreach_norm'):
+        return list(torch._foreach_norm(tensors))
+    return [tensor.norm() for tensor in tensors]
+
+
+def may_be_reducing(ddp: Any) -> bool:
+    """Whether DDP still waits for gradients of the last backward pass. Old torch cannot tell."""
+    try:
+        ddp._check_reducer_finalized()
+    except (AttributeError, RuntimeError):
+        return True
+    return False
