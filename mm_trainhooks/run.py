@@ -354,7 +354,8 @@ class Run(ABC):
     def say(self, message: str, level: int = logging.INFO) -> None:
         """Log a decision that all ranks share, once."""
         if self.ranks.is_main:
-            self.logger.log(level, '%s', message)
+            # Not as an argument to '%s': MMEngine shows each warning's template only once.
+            self.logger.log(level, message)
 
     def warn(self, message: str) -> None:
         self.say(message, logging.WARNING)

@@ -53,8 +53,8 @@ class Collector:
         if keys not in self._warned:
             self._warned.add(keys)
             self._run.logger.warning(
-                '%s, which is saved as a pickle: to resume, %s must name the work dir.',
-                _describe(keys, value), TRUST_VARIABLE)
+                f'{_describe(keys, value)}, which is saved as a pickle: to resume, '
+                f'{TRUST_VARIABLE} must name the work dir.')
         return value
 
     def _unknown_in_stock_part(self, keys: Keys, value: Any) -> Any:

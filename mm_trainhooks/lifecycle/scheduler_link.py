@@ -23,6 +23,7 @@ class SchedulerLink:
         # Without automatic resuming, a requeued job would start over for ever.
         self.cluster = clusters.detect() if self._settings.automatic else None
         self.deadline = Deadline()
+        self._process_start = process_start()
         if run.ranks.is_main:
             self._learn_end()
 
@@ -30,7 +31,7 @@ class SchedulerLink:
         limit = self._settings.time_limit
         self.deadline.end = None
         if limit is not None:
-            self.deadline.tighten(process_start() + limit,
+            self.deadline.tighten(self._process_start + limit,
                                   f'time_limit={describe_duration(limit)} is nearly up')
         end = self.cluster.end_time() if self.cluster else None
         if self.cluster and end is not None:

@@ -10,12 +10,13 @@ import logging
 import sys
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any, Callable, Iterator, NoReturn
+from typing import Any, Callable, ContextManager, Iterator, NoReturn
 
 from torch.utils.data import DataLoader
 
 from ..data import stock_samplers
 from ..data.feed import Feed, Fetched
+from ..data.seeding import generators_kept
 from ..patching import Patches
 from ..run import Listener, Position, Run, Step, Suspended, UnsupportedError
 
@@ -56,6 +57,7 @@ class Driver(Run):
         self.started = self.ended = self.closed = self.paused = False
         self.pause_after_step = False
         self.last_outputs: Any = None
+        self.loader_restarts = False
         self._loop_name = loop_name
         self._feeds: dict[int, Feed] = {}
         self._source: Iterator[Fetched] | None = None
@@ -176,6 +178,8 @@ class Driver(Run):
     def _catch_up_on_validation(self) -> None:
         if self.validation_pending:
             self._validate_now()
+            if self._epoch_open and not self.validation_pending:
+                self.safe_point()  # the one that followed this validation's iteration
 
     def begin_epoch(self, hooks: CallHooks) -> None:
         if self._epoch_open:
@@ -257,8 +261,15 @@ class Driver(Run):
         """`running` is an iterator that the loop started before we came."""
         if self.cursor is None:
             feed = self._feeds[id(self.loader)]
-            self._source = self._filtered(feed.open() if running is None else feed.adopt(running))
+            with self._opening():
+                source = feed.open() if running is None else feed.adopt(running)
+            self._source = self._filtered(source)
         return _Batches(self._next_batch, self.loader)
+
+    def _opening(self) -> ContextManager[None]:
+        """Starting a loader draws a number. Starting it over must not draw a second one."""
+        again, self.loader_restarts = self.loader_restarts, False
+        return generators_kept() if again else contextlib.nullcontext()
 
     def _iterate_training(self) -> Iterator[Any]:
         if self.stage is None and not self._validating:
@@ -324,8 +335,9 @@ class Driver(Run):
             if not self.by_epoch and cursor.pass_number:
                 stock_samplers.tell_epoch(self.loader, cursor.pass_number)
                 self._pass_begins(cursor.pass_number)
-            self._source = self._filtered(
-                cursor.open(self._feeds[id(self.loader)], self.shield_workers))
+            with self._opening():
+                source = cursor.open(self._feeds[id(self.loader)], self.shield_workers)
+            self._source = self._filtered(source)
         return next(self._source, None)
 
     def _watch_validation_loader(self, loader: DataLoader) -> None:

@@ -17,7 +17,7 @@ def test_changes_are_listed_key_by_key_and_a_new_rate_takes_effect(tmp_path):
 
 
 def test_an_unchanged_config_draws_no_comment(tmp_path):
-    assert 'changed' not in stopped(tmp_path).launch().log
+    assert 'has changed' not in stopped(tmp_path).launch().log
 
 
 def test_an_extended_schedule_continues_with_both_rates_shown(tmp_path, loop):

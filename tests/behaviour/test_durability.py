@@ -137,7 +137,7 @@ def test_training_goes_on_during_a_write_without_changing_it(tmp_path):
         write = store.write
         store.write = lambda *args: trained.wait(30) and write(*args)
 
-    job = Job(tmp_path, hooks=[dict(type='AutoResumeHook', save_every=5, keep=9)])
+    job = Job(tmp_path, hooks=[dict(type='AutoResumeHook', save_every=5, keep=20)])
     job.launch(before=slow_disk, at={9: lambda runner: trained.set()})
     saved = reading.read(job.checkpoints[0], {})
     assert saved['meta']['iter'] == 5

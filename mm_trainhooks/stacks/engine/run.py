@@ -12,7 +12,6 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 from torch.utils.data import DataLoader
 
-from ...data.seeding import generators_kept
 from ...patching import class_names
 from ...run import Checkpoint
 from .. import cancellable, common
@@ -229,15 +228,14 @@ class EngineRun(Driver):
             self.runner.optim_wrapper.initialize_count_status(
                 self.runner.model, self.loop.iter, self.max_iters)
         running = None if self.by_epoch else internals.running_iterator(self.loop)
-        again = running is not None and self.fresh_workers and self.cursor is None
-        if again:
+        self.loader_restarts = running is not None and (
+            self.fresh_workers or self.cursor is not None)
+        if self.loader_restarts and self.cursor is None:  # with a cursor, this is already done
             loaders.stop_early_workers(self.loop)
             loaders.rewind_sampler(self.runner)
         self.start()
         if not self.by_epoch:
-            # Starting a loader draws a number, which the first start has already done.
-            with generators_kept() if again else contextlib.nullcontext():
-                batches = self.training_batches(None if again else running)
+            batches = self.training_batches(None if self.loader_restarts else running)
             internals.set_running_iterator(self.loop, batches)
 
     def _train(self, stock_run: Callable[[], Any]) -> Any:
