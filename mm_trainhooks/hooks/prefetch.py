@@ -1,5 +1,68 @@
-from ..run import Listener
+from __future__ import annotations
+
+from typing import Iterator
+
+from .. import arguments
+from ..data.device_copy import CudaCopier
+from ..data.feed import Fetched
+from ..data.prefetch import Prefetcher
+from ..patching import Patches
+from ..run import Listener, Run
 
 
 class PrefetchHook(Listener):
-    pass
+    """Receives the next training batches, and copies them to the GPU, while a step computes.
+
+    Args:
+        depth: How many batches to keep ready.
+    """
+
+    def __init__(self, depth: int = 2) -> None:
+        self.depth = arguments.whole_number('depth', depth)
+
+    def on_setup(self, run: Run) -> None:
+        prefetching = run.shared(_Prefetching)
+        prefetching.depth = max(prefetching.depth, self.depth)
+
+
+class _Prefetching(Listener):
+    def __init__(self, run: Run) -> None:
+        self.depth = 0
+        self._patches = Patches()
+        self._copier: CudaCopier | None = None
+        self._prefetcher: Prefetcher | None = None
+        run.fresh_workers = True
+        run.batch_filters.insert(0, self._prefetch)
+
+    def on_start(self, run: Run) -> None:
+        if run.device.type == 'cuda':
+            self._copier = CudaCopier(run.device)
+        self._ensure_a_worker(run)
+
+    def on_epoch_begun(self, run: Run) -> None:
+        self._ensure_a_worker(run)  # a hook may have replaced the loader
+
+    def _ensure_a_worker(self, run: Run) -> None:
+        loader = run.loader
+        if not loader.num_workers:
+            self._patches.set(loader, 'num_workers', 1)
+            self._patches.set(loader, 'prefetch_factor', loader.prefetch_factor or 2)
+            run.say('PrefetchHook loads samples in one worker process, although num_workers=0: '
+                    "a thread would draw from the training step's random generators.")
+
+    def _prefetch(self, source: Iterator[Fetched]) -> Iterator[Fetched]:
+        self._stop()
+        self._prefetcher = Prefetcher(source, self.depth, self._copier)
+        return self._prefetcher
+
+    def _stop(self) -> None:
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+            self._prefetcher = None
+
+    def on_epoch_end(self, run: Run) -> None:
+        self._stop()
+
+    def on_close(self, run: Run) -> None:
+        self._stop()
+        self._patches.undo()
