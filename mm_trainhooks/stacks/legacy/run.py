@@ -194,12 +194,15 @@ class LegacyRun(Driver):
             return
         if self.cursor is not None:
             self._find_place_in_workflow()
-            for hook in self._accumulators:
-                # Before 1.7 it counts these from the resumed iteration, and then divides by zero.
-                hook.remainder_iters = self.max_iters % hook.cumulative_iters
-                hook.divisible_iters = self.max_iters - hook.remainder_iters
-                hook.initialized = True
+            self.count_accumulation_from_start()
         self.begin_training(lambda: None)
+
+    def count_accumulation_from_start(self) -> None:
+        """Before 1.7 the hook counts from the resumed iteration, and then divides by zero."""
+        for hook in self._accumulators:
+            hook.remainder_iters = self.max_iters % hook.cumulative_iters
+            hook.divisible_iters = self.max_iters - hook.remainder_iters
+            hook.initialized = True
 
     def _find_place_in_workflow(self) -> None:
         trained = self.position.epoch if self.by_epoch else self.position.iter
