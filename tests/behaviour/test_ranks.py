@@ -1,5 +1,5 @@
 """Real processes over gloo."""
-import socket
+import os
 import subprocess
 import sys
 
@@ -8,7 +8,7 @@ import torch
 
 from harness import STACK, Job
 from harness.actions import signal_the_agent, suspend_the_first_attempt
-from harness.jobs import wait_for
+from harness.jobs import free_port, wait_for
 
 
 def job_on(ranks, tmp_path, **options):
@@ -103,22 +103,28 @@ def test_another_world_size_keeps_its_place_in_an_endless_stream(tmp_path):
 
 
 def torchrun(job, *flags, **changes):
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        port = probe.getsockname()[1]
-    return subprocess.Popen(
-        [sys.executable, '-m', 'torch.distributed.run', '--nproc_per_node=2',
-         '--monitor_interval=0.1', '--master_addr=127.0.0.1', f'--master_port={port}', *flags,
-         *job.command(**changes)],
-        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True)
+    port = free_port()
+    rendezvous = ['--master_addr=127.0.0.1', f'--master_port={port}']
+    if torch.__version__ >= '2.2':  # as docs/clusters.md says, for restarts
+        rendezvous = ['--rdzv_backend=c10d', f'--rdzv_endpoint=127.0.0.1:{port}',
+                      '--local_addr=127.0.0.1']
+    with subprocess.Popen(
+            [sys.executable, '-m', 'torch.distributed.run', '--nproc_per_node=2',
+             '--monitor_interval=0.1', *rendezvous, *flags, *job.command(**changes)],
+            env={**os.environ, 'TORCH_DISABLE_SHARE_RDZV_TCP_STORE': '1'}, text=True,
+            stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True) as agent:
+        try:
+            output = agent.communicate(timeout=120)[0]
+        finally:
+            agent.terminate()
+    return agent.returncode, output
 
 
 def test_torchrun_forwards_sigterm_and_restarts(tmp_path):
     job = job_on(2, tmp_path)
-    output = torchrun(job, at={5: signal_the_agent}, on_rank=0).communicate(timeout=200)[0]
+    _, output = torchrun(job, at={5: signal_the_agent}, on_rank=0)
     assert job.status['state'] == 'suspended', output
-    agent = torchrun(job, '--max_restarts=1', at={17: suspend_the_first_attempt}, on_rank=1)
-    output = agent.communicate(timeout=200)[0]
-    assert agent.returncode == 0, output
+    code, output = torchrun(job, '--max_restarts=1', at={17: suspend_the_first_attempt}, on_rank=1)
+    assert code == 0, output
     assert job.status['launches'] == 3
     job.assert_same_as_uninterrupted()

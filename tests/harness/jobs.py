@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -27,6 +28,12 @@ def wait_for(condition, seconds=60, what='a condition'):
     while not condition():
         assert time.monotonic() < deadline, f'gave up waiting for {what}'
         time.sleep(0.01)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        return probe.getsockname()[1]
 
 
 def _child(folder, options, rank, log, rendezvous):

@@ -1,0 +1,195 @@
+"""What only MMCV 1.x has: workflows, EvalHook, the fp16 hook, and other tools' files."""
+import numpy as np
+import pytest
+import torch
+from mmcv.runner import HOOKS, RUNNERS, EpochBasedRunner, Fp16OptimizerHook
+
+from harness import Job, legacy_job
+
+
+def resumes_exactly(job, *stops):
+    for stop in stops:
+        job.launch(at={stop: 'SIGTERM'}, expect=75)
+    job.launch()
+    job.assert_same_as_uninterrupted()
+
+
+@pytest.mark.parametrize('ranks', [1, 2], ids=['GroupSampler', 'DistributedGroupSampler'])
+def test_mmdets_group_samplers(tmp_path, ranks):
+    assert legacy_job.mmdet_samplers
+    resumes_exactly(Job(tmp_path, sampler='mmdet', ranks=ranks, samples=48 * ranks), 5, 17)
+
+
+class InSequences:
+    """An endless batch sampler in which each slot walks through scenes, as StreamPETR's does."""
+
+    def __init__(self, dataset, seed):
+        self.sampler = self
+        self.size, self.slots = len(dataset), [[] for _ in range(4)]
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        while True:
+            for slot in self.slots:
+                if not slot:
+                    start = np.random.randint(self.size - 6)
+                    slot += range(start, start + np.random.randint(2, 6))
+            yield [slot.pop(0) for slot in self.slots]
+
+
+def in_sequences(dataset, seed):
+    return dict(batch_sampler=InSequences(dataset, seed))
+
+
+def test_a_stateful_endless_batch_sampler(tmp_path):
+    job = Job(tmp_path, loop='iter', sampler=in_sequences)
+    job.launch(at={5: 'SIGTERM'}, workers=2, expect=75)
+    resumes_exactly(job, 17)
+
+
+@RUNNERS.register_module()
+class VideoRunner(EpochBasedRunner):
+    def run_iter(self, data_batch, train_mode, **kwargs):
+        self.model.module.net.head.weight.data.mul_(1 - 0.01 * self.inner_iter)
+        super().run_iter(data_batch, train_mode, **kwargs)
+
+
+def test_a_projects_subclass_of_the_runner(tmp_path):
+    resumes_exactly(Job(tmp_path, config=dict(runner=dict(type='VideoRunner', max_epochs=3))), 17)
+
+
+def test_rates_set_once_an_epoch_with_warm_up(tmp_path):
+    resumes_exactly(Job(tmp_path, config=dict(
+        lr_config=dict(policy='step', step=[1, 2], warmup='exp', warmup_iters=2,
+                       warmup_by_epoch=True),
+        momentum_config=dict(policy='step', step=[1], gamma=0.9))), 5, 17, 30)
+
+
+def test_hooks_that_come_after_the_evaluation(tmp_path, loop):
+    job = Job(tmp_path, loop=loop, config=dict(evaluation_priority=45, evaluation=dict(start=1)),
+              ema=True, hooks=[dict(type='AutoResumeHook', priority='LOWEST')])
+    last = 12 if loop == 'epoch' else 13
+    resumes_exactly(job, ('val', last, 1), 17)
+
+
+@pytest.mark.parametrize('cancel_runner', [False, True])
+def test_a_workflow_keeps_its_rhythm(tmp_path, cancel_runner):
+    job = Job(tmp_path, epochs=5, workflow=[('train', 2), ('val', 1)], cancel_runner=cancel_runner)
+    resumes_exactly(job, 17, ('val', 24, 1), 25, 40)
+    assert job.stages == job.uninterrupted().stages
+    assert [count for name, count in job.stages if name == 'after_val_epoch'] == [24, 48, 60]
+
+
+@pytest.mark.parametrize('cancel_runner', [False, True])
+def test_an_iteration_based_workflow_keeps_its_rhythm(tmp_path, cancel_runner):
+    job = Job(tmp_path, loop='iter', workflow=[('train', 10), ('val', 2)],
+              cancel_runner=cancel_runner)
+    resumes_exactly(job, 7, 10, 25)
+    assert [event['iter'] for event in job.events('val_step')] == [10, 10, 20, 20, 30, 30, 36, 36]
+
+
+def test_step_follows_the_workflow(tmp_path, loop):
+    def drive(runner, train):
+        while runner.step(*runner.toy_arguments) is not None:
+            pass
+
+    job = Job(tmp_path, loop=loop, cancel_runner=True,
+              workflow=[('train', 2 if loop == 'epoch' else 10), ('val', 1)])
+    job.launch(drive=drive)
+    job.assert_same_as_uninterrupted()
+    assert job.events('val_step') == job.uninterrupted().events('val_step')
+
+
+class StandInScaler:
+    """torch's GradScaler switches itself off without a GPU. This one scales, and keeps state."""
+
+    def __init__(self):
+        self.state = {'scale': 3.0}
+
+    def scale(self, loss):
+        return loss * self.state['scale']
+
+    def unscale_(self, optimizer):
+        for parameter in optimizer.param_groups[0]['params']:
+            parameter.grad /= self.state['scale']
+
+    def step(self, optimizer):
+        optimizer.step()
+
+    def update(self, _):
+        self.state = {'scale': self.state['scale'] + 2}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+@HOOKS.register_module()
+class Fp16OnCpu(Fp16OptimizerHook):
+    def __init__(self):
+        super().__init__()
+        self.loss_scaler = StandInScaler()
+
+
+def test_the_fp16_scaler_comes_back(tmp_path, loop):
+    job = Job(tmp_path, loop=loop, ema=True, config=dict(optimizer_config=dict(type='Fp16OnCpu')))
+    resumes_exactly(job, 17)
+    assert torch.load(job.checkpoints[-1])['meta']['fp16']['loss_scaler'] == {'scale': 3 + 2 * 36}
+
+
+@pytest.mark.cuda
+def test_exact_resume_with_fp16_on_a_gpu(tmp_path, loop):
+    resumes_exactly(Job(tmp_path, loop=loop, device='cuda', config=dict(
+        optimizer_config=dict(type='Fp16OptimizerHook', loss_scale='dynamic'))), 17)
+
+
+@pytest.mark.parametrize('named', [False, True])
+def test_other_tools_files_count_one_low(tmp_path, loop, named):
+    name = 'iter_0000000017_epoch_0001_inneriter_00000005.pth'
+
+    def save_as_they_do(runner):
+        from mmcv.runner import save_checkpoint
+        save_checkpoint(runner.model, str(job.work_dir / name), runner.optimizer, meta=dict(
+            epoch=runner.epoch, iter=runner.iter, inner_iter=runner.inner_iter))
+        (job.work_dir / 'latest_iter.pth').symlink_to(name)
+
+    job = Job(tmp_path, loop=loop)
+    job.launch(hooks=[], at={17: save_as_they_do, 19: 'SIGKILL'}, expect=-9)
+    job.forget_events()
+    job.launch(resume=named)
+    assert ([(step['iter'], step['indices']) for step in job.steps]
+            == [(step['iter'], step['indices']) for step in job.uninterrupted().steps[17:]])
+
+
+def test_auto_resume_through_latest_pth_does_not_rewind(tmp_path):
+    job = Job(tmp_path)
+    job.launch(at={17: 'SIGTERM'}, expect=75)
+    job.launch(resume=job.work_dir / 'latest.pth')
+    job.assert_same_as_uninterrupted()
+
+
+def test_stock_resume_reads_our_checkpoint(tmp_path):
+    job = Job(tmp_path, validate=False)
+    job.launch(at={('after_train_epoch', 12): 'SIGTERM'}, expect=75)
+    job.launch(hooks=[], resume=job.checkpoints[-1])
+    assert job.iterations == list(range(36))
+
+
+def test_an_ema_hook_that_is_told_to_resume_never_rewinds(tmp_path):
+    job = Job(tmp_path, ema=True)
+    job.launch(at={17: 'SIGTERM'}, expect=75)
+    hooks = [dict(type='AutoResumeHook'), dict(type='EMAHook', momentum=0.1, priority=49,
+                                               resume_from=str(job.checkpoints[-1]))]
+    job.launch(ema=False, hooks=hooks, at={30: 'SIGTERM'}, expect=75)
+    job.launch(ema=False, hooks=hooks)
+    job.assert_same_as_uninterrupted()
+
+
+def test_an_evaluation_by_epoch_is_refused_by_the_iteration_runner(tmp_path):
+    job = Job(tmp_path, config=dict(runner=dict(type='IterBasedRunnerWithCancel', max_iters=9)))
+    assert "constructor='mm_trainhooks.WithCancel'" in job.launch(expect=1).log
+    assert not job.steps

@@ -1,0 +1,170 @@
+"""A real one-node Slurm on loopback. Needs root, and the packages that local-slurm names."""
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import Job, toy
+from harness.actions import dawdle
+from harness.jobs import free_port, wait_for
+from mm_trainhooks.checkpoints import reading
+from mm_trainhooks.stopping import status
+
+pytestmark = pytest.mark.xdist_group('slurm')
+ROOT = Path(__file__).parents[2]
+
+
+class Slurm:
+    def __init__(self, folder):
+        self.env = {**os.environ, 'SLURM_CONF': f'{folder}/slurm.conf', 'PYTHON': sys.executable,
+                    'MASTER_ADDR': '127.0.0.1'}
+
+    def __call__(self, *words, **env):
+        return subprocess.run(list(map(str, words)), env={**self.env, **env}, check=True, text=True,
+                              stdout=subprocess.PIPE, timeout=300).stdout.strip()
+
+    def submit(self, job, *flags, tasks=1, slow=range(37), command=None):
+        """Steps take 0.25 s, so that there is time to interfere."""
+        command = command or shlex.join(
+            [sys.executable, *job.command(at=dict.fromkeys(slow, dawdle))])
+        return self('sbatch', '--parsable', '--requeue', '--open-mode=append', f'--ntasks={tasks}',
+                    f'--output={job.folder}/slurm.log', *flags, '--wrap',
+                    f'srun bash -c {shlex.quote(f"RANK=$SLURM_PROCID exec {command}")}',
+                    MASTER_PORT=str(free_port()))
+
+    def show(self, job_id):
+        return dict(word.split('=', 1) for word in self('scontrol', 'show', 'job', job_id).split()
+                    if '=' in word)
+
+    def wait(self, job_id, seconds=400):
+        """Until the job is over for good. A requeued one needn't wait its usual turn."""
+        def over():
+            shown = self.show(job_id)
+            if shown['JobState'] == 'PENDING' and shown['Reason'] == 'BeginTime':
+                subprocess.run(['scontrol', 'update', f'jobid={job_id}', 'StartTime=now'],
+                               env=self.env, stderr=subprocess.DEVNULL)
+            dawdle(None)
+            return shown['JobState'] in ('COMPLETED', 'CANCELLED', 'FAILED', 'TIMEOUT')
+
+        wait_for(over, seconds, f'job {job_id}')
+        return self.show(job_id)
+
+
+@pytest.fixture(scope='module')
+def slurm():
+    script = Path(__file__).with_name('local-slurm')
+    with tempfile.TemporaryDirectory(prefix='slurm') as folder:  # short, for its sockets
+        subprocess.run([script, 'start', folder], check=True, stdout=subprocess.DEVNULL)
+        try:
+            yield Slurm(folder)
+        finally:
+            subprocess.run([script, 'stop', folder], check=True)
+
+
+def log_of(job):
+    return (job.folder / 'slurm.log').read_text()
+
+
+def training(job, steps=3):
+    wait_for(lambda: len(job.steps) >= steps, 200, 'training to begin')
+
+
+def assert_finished_after_a_restart(slurm, job, job_id):
+    shown = slurm.wait(job_id)
+    assert (shown['JobState'], job.status['state']) == ('COMPLETED', 'finished'), log_of(job)
+    assert int(shown['Restarts']) >= 1
+    job.assert_same_as_uninterrupted()
+
+
+def test_warning_signal_with_two_ranks_and_workers(slurm, tmp_path):
+    job = Job(tmp_path, ranks=2, samples=96, workers=1)
+    job_id = slurm.submit(job, tasks=2)
+    training(job)
+    slurm('scancel', '--signal=USR1', job_id)  # delivered as --signal=USR1@N is
+    assert_finished_after_a_restart(slurm, job, job_id)
+    assert 'SIGUSR1' in log_of(job)
+
+
+def test_preemption_by_a_higher_partition(slurm, tmp_path):
+    job = Job(tmp_path, workers=1)
+    job_id = slurm.submit(job, '--partition=low')
+    training(job)
+    slurm('sbatch', '--partition=high', '--cpus-per-task=2', '--output=/dev/null', '--wrap=true')
+    assert_finished_after_a_restart(slurm, job, job_id)
+    assert 'SIGTERM' in log_of(job)
+
+
+def test_time_limit_without_a_signal_flag(slurm, tmp_path):
+    job = Job(tmp_path, epochs=18)
+    job_id = slurm.submit(job, '--time=1', slow=range(217))
+    assert_finished_after_a_restart(slurm, job, job_id)
+    assert f'the time limit of Slurm job {job_id} is nearly up' in log_of(job)
+    assert 'DUE TO TIME LIMIT' not in log_of(job)
+
+
+def test_a_time_limit_that_strikes_unannounced(slurm, tmp_path):
+    job = Job(tmp_path, epochs=40, validate=False, stock_checkpoints=None)
+    job_id = slurm.submit(job, '--time=30', slow=range(481))
+    training(job)
+    slurm('scontrol', 'update', f'jobid={job_id}', 'EndTime=now+2')
+    wait_for(lambda: job.status['state'] == 'suspended' and 'requeued' in job.status, 120)
+    assert 'DUE TO TIME LIMIT' in log_of(job)
+    assert job.status['requeued'], log_of(job)
+    assert slurm.show(job_id)['Restarts'] == '1'
+    slurm('scancel', job_id)
+
+
+def test_scancel_stays_cancelled_with_a_checkpoint(slurm, tmp_path):
+    job = Job(tmp_path)
+    job_id = slurm.submit(job)
+    training(job)
+    slurm('scancel', job_id)
+    shown = slurm.wait(job_id)
+    assert (shown['JobState'], shown['Restarts']) == ('CANCELLED', '0')
+    assert 'is not requeued: the job was cancelled' in log_of(job)
+    assert reading.read_meta(job.checkpoints[-1])['iter'] == len(job.steps) < 36
+
+
+def test_a_failed_requeue_says_why_and_gives_the_exit_code(slurm, tmp_path):
+    job = Job(tmp_path)
+    job_id = slurm.submit(job, '--no-requeue')
+    training(job)
+    slurm('scancel', '--signal=USR1', job_id)
+    assert slurm.wait(job_id)['ExitCode'] == '75:0'
+    assert 'submitted with --no-requeue' in log_of(job)
+
+
+def test_an_array_restarts_one_task_only(slurm, tmp_path):
+    jobs = [Job(tmp_path / str(task)) for task in range(2)]
+    commands = [shlex.join(job.command(at=dict.fromkeys(range(37), dawdle))) for job in jobs]
+    script = tmp_path / 'task.sh'
+    script.write_text(f'case $SLURM_ARRAY_TASK_ID in\n0) set -- {commands[0]};;\n'
+                      f'1) set -- {commands[1]};;\nesac\nexec "$PYTHON" "$@"\n')
+    array = slurm.submit(jobs[1], '--array=0-1', command=f'bash {shlex.quote(str(script))}')
+    training(jobs[1])
+    slurm('scancel', '--signal=USR1', f'{array}_1')  # the task whose own id is the array's
+    assert_finished_after_a_restart(slurm, jobs[1], f'{array}_1')
+    assert slurm.wait(f'{array}_0')['Restarts'] == '0'
+    assert (jobs[0].status['state'], jobs[0].status['launches']) == ('finished', 1)
+
+
+def test_the_sbatch_template_and_slurm_train_sh(slurm, tmp_path):
+    def weights(name):
+        final = reading.read(tmp_path / name / 'latest_iter.pth', {})
+        return toy.digest(final['state_dict'].values())
+
+    config, shorter = ROOT / 'configs/digits.py', ('--cfg-options', 'train_cfg.max_epochs=6')
+    job_id = slurm('sbatch', '--parsable', '--ntasks=2', f'--output={tmp_path}/slurm.log',
+                   ROOT / 'tools/train.sbatch', config, '--work-dir', tmp_path / 'batch', *shorter)
+    wait_for(lambda: status.read(tmp_path / 'batch').get('checkpoint'), 200, 'a checkpoint')
+    slurm('scancel', '--signal=USR1', job_id)
+    shown = slurm.wait(job_id)
+    assert (shown['JobState'], shown['Restarts']) == ('COMPLETED', '1')
+
+    slurm(ROOT / 'tools/slurm_train.sh', 'main', 'a name', config, tmp_path / 'by hand', *shorter,
+          GPUS='2', GPUS_PER_NODE='0', CPUS_PER_TASK='1', MASTER_PORT=str(free_port()))
+    assert weights('batch') == weights('by hand')
