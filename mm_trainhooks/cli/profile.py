@@ -1,8 +1,96 @@
+"""Profile a few steps of a config, or the next steps of a running job, and report on them."""
+from __future__ import annotations
+
 import argparse
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from .. import arguments, files, stacks
+from ..run import Suspended
+from ..stopping import control
+from ..stopping.requests import Request
+from ..timing import records
+from . import UsageError, report, train
+from .work_dir import read_status, running_launch
+
+_POLL_SECONDS = 0.1
+_LEGACY_HOOKS: list[tuple[str, dict[str, Any]]] = [
+    ('IterationTimer', {}), ('RuntimeProfilerV2', {'wait': 30, 'interrupt': True})]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None: ...
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('target', type=Path, metavar='CONFIG|WORK_DIR')
+    parser.add_argument('--work-dir', type=Path,
+                        help='for a config: an empty folder to run in; a temporary one by default')
+    train.add_config_options(parser)
+    parser.add_argument('--timeout', default='15m',
+                        help='for a running job: how long to wait for its profile (default: 15m)')
+
+
+def _scratch_folder(given: Path | None) -> Path:
+    if given is None:
+        return Path(tempfile.mkdtemp(prefix='mm_trainhooks-profile-'))
+    if given.exists() and (given.is_file() or any(given.iterdir())):
+        raise UsageError(f'--work-dir {given} is not an empty folder')
+    return given
+
+
+def _profile_config(args: argparse.Namespace) -> Path:
+    config = str(args.target)
+    if stacks.has_engine():
+        from ..stacks.engine import configs, trial
+    if not stacks.has_engine() or configs.is_legacy(config):
+        raise UsageError(f'{train._advice_for_legacy(config, _LEGACY_HOOKS)}\n\n'
+                         'Then run mm-trainhooks report on its work dir.')
+    cfg = configs.load(config, args.cfg_options)
+    work_dir = _scratch_folder(args.work_dir)
+    try:
+        trial.build_profiled_runner(cfg, work_dir).train()
+    except Suspended:
+        print()
+    return work_dir
+
+
+def _profile_job(args: argparse.Namespace) -> Path:
+    work_dir = args.target
+    if args.cfg_options or args.work_dir:
+        raise UsageError('--cfg-options and --work-dir go with a config, not with a running job')
+    try:
+        timeout = arguments.duration('--timeout', args.timeout)
+    except ValueError as error:
+        raise UsageError(error) from None
+    launch, path = running_launch(work_dir), records.profile_path(work_dir)
+    before = files.read_json(path)
+    try:
+        control.send(work_dir, Request.PROFILE, launch)
+    except OSError as error:
+        raise UsageError(f'the request could not be written: {error}') from None
+    print('Waiting for the job to time and profile its next steps ...\n', flush=True)
+    deadline = time.monotonic() + timeout
+    while True:
+        status = read_status(work_dir)
+        if files.read_json(path) not in (before, {}):
+            return work_dir
+        if status['state'] != 'running' or status['launch_id'] != launch:
+            raise UsageError('the job ended before it had profiled a step')
+        if time.monotonic() > deadline:
+            raise UsageError(
+                f'there is no profile after {arguments.describe_duration(timeout)}. The job needs '
+                'AutoResumeHook for this. If it has that, it may be slow or validating: run '
+                f'mm-trainhooks report {work_dir} later')
+        time.sleep(_POLL_SECONDS)
 
 
 def run(args: argparse.Namespace) -> int:
-    raise NotImplementedError
+    if not args.target.exists():
+        raise UsageError(f'there is no config file or work dir at {args.target}')
+    work_dir = _profile_job(args) if args.target.is_dir() else _profile_config(args)
+    profile = files.read_json(records.profile_path(work_dir))
+    report.show(work_dir)
+    for trace in profile.get('traces', ()):
+        print(f'Traces: {work_dir / trace}')
+    if 'error' in profile:
+        raise UsageError(f"torch's profiler failed: {profile['error']}")
+    return 0

@@ -1,8 +1,50 @@
+"""Say where a run's time goes and what to change, here and in one HTML page."""
+from __future__ import annotations
+
 import argparse
+from pathlib import Path
+
+from .. import files
+from ..timing import records
+from . import UsageError
+
+PAGE_NAME = 'report.html'
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None: ...
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('work_dir', type=Path)
+    parser.add_argument('--out', type=Path, metavar='FILE',
+                        help=f'where the page goes; WORK_DIR/{PAGE_NAME} by default')
+
+
+def show(work_dir: Path, out: Path | None = None) -> None:
+    from ..timing.report import page, summary
+    from ..timing.report.history import History
+
+    if not work_dir.is_dir():
+        raise UsageError(f'{work_dir} is not a folder; give the work dir of a run')
+    try:
+        history = History(work_dir)
+        text, html = summary.render(history), page.render(history)
+    except records.NewerFormatError as error:
+        raise UsageError(error) from None
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise UsageError(f'the files in {work_dir / "timing"} are damaged: {error!r}') from None
+    if not history.launches and not history.profile:
+        raise UsageError(
+            f"{work_dir} has no timing records. Add dict(type='mm_trainhooks.IterationTimer') to "
+            'custom_hooks, or run mm-trainhooks profile on the running job or its config')
+    print(text)
+    path = work_dir / PAGE_NAME if out is None else out / PAGE_NAME if out.is_dir() else out
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_text(path, html)
+    except OSError as error:
+        raise UsageError(f'{path} could not be written ({error.strerror}); choose another place '
+                         'with mm-trainhooks report --out') from None
+    print(f'\nPlots: {path}')
 
 
 def run(args: argparse.Namespace) -> int:
-    raise NotImplementedError
+    show(args.work_dir, args.out)
+    return 0

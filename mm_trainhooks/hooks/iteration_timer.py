@@ -1,5 +1,78 @@
-from ..run import Listener
+from __future__ import annotations
+
+import logging
+
+from .. import arguments
+from ..diagnosis.scalars import ScalarLog
+from ..lifecycle.settings import Settings
+from ..run import Listener, Run, Step
+from ..timing import stragglers, units
+from ..timing.clock import PhaseClock, TimedStep, Totals
+from ..timing.recorder import Recorder
+
+_LEAST_STEPS_A_LINE = 50
 
 
 class IterationTimer(Listener):
-    pass
+    """Logs where the time of a step goes, and records it for ``mm-trainhooks report``.
+
+    Args:
+        warmup_iter: Iterations at the start of each launch that are left out.
+    """
+
+    def __init__(self, warmup_iter: int = 1) -> None:
+        self.warmup_iter = arguments.whole_number('warmup_iter', warmup_iter, least=0)
+
+    def on_setup(self, run: Run) -> None:
+        self._clock = run.shared(PhaseClock)
+        self._clock.warmup = self.warmup_iter
+        self._clock.readers.append(self._note)
+        self._recorder = run.shared(Recorder)
+        self._recent = Totals()
+        self._steps_since_line = 0
+        self._blamed: tuple[int, str] | None = None
+
+    def on_start(self, run: Run) -> None:
+        self._scalars = run.shared(ScalarLog)
+        self._recorder.continues_run = run.shared(Settings).automatic
+
+    def _note(self, step: TimedStep) -> None:
+        self._recent.add(step)
+
+    def on_step_outputs(self, run: Run, step: Step) -> None:
+        self._steps_since_line += 1
+        iteration = step.position.iter + 1
+        if self._steps_since_line >= _LEAST_STEPS_A_LINE and self._scalars.is_due(
+                iteration, step.position.inner_iter + 1):
+            recent, self._recent, self._steps_since_line = self._recent, Totals(), 0
+            scalars = self._report(run, 'Timing', recent, run.max_iters - iteration)
+            if scalars:
+                self._scalars.write(scalars, iteration)
+
+    def on_end(self, run: Run) -> None:
+        self._clock.catch_up()
+        self._report(run, 'Timing of this launch', self._clock.totals, 0)
+
+    def _report(self, run: Run, title: str, totals: Totals, steps_left: int) -> dict[str, float]:
+        """Every rank enters."""
+        seconds = sum(totals.seconds.values())
+        means = totals.means
+        ranks = run.ranks.gather((means, seconds and totals.samples / seconds,
+                                  self._recorder.measure_memory()))
+        if not ranks or not all(rank[0] for rank in ranks):
+            return {}
+        rate, peak = sum(rank[1] for rank in ranks), max(rank[2] for rank in ranks)
+        parts = ', '.join(f'{phase} {units.interval(mean)}' for phase, mean in means.items())
+        left = self._clock.seconds_left(steps_left)
+        run.say(f'{title}: {units.interval(seconds / totals.steps)} a step ({parts}); '
+                f'{units.number(rate)} samples/s; peak memory {units.size(peak)}'
+                + (f'; {arguments.describe_duration(left)} left' if left else ''))
+        self._name_straggler(run, stragglers.find(dict(enumerate(rank[0] for rank in ranks))))
+        return {**{f'timing/{phase}': mean for phase, mean in means.items()},
+                'timing/samples_per_second': rate, 'timing/peak_memory': peak}
+
+    def _name_straggler(self, run: Run, straggler: stragglers.Straggler | None) -> None:
+        blamed = straggler and (straggler.rank, straggler.phase)
+        if blamed and blamed != self._blamed:
+            run.say(f'{straggler}.', logging.WARNING)
+        self._blamed = blamed

@@ -1,5 +1,52 @@
-from ..run import Listener, Run
+"""The job's side of ``mm-trainhooks profile``. Configs name neither of these."""
+from __future__ import annotations
+
+from ..lifecycle.supervisor import Supervisor
+from ..run import Listener, Run, Suspended
+from ..stopping.requests import Request
+from ..timing.clock import PhaseClock
+from ..timing.recorder import Recorder
+from ..timing.step_session import Schedule, StepSession
+
+_LEAST_TIMED_STEPS = 20
+_PROFILED_STEPS = 5
+_WARMUP_STEPS = 3
+
+
+def _survey(run: Run, skip: int = 0) -> StepSession:
+    """Steps are first timed without the profiler, whose slowness would hide a slow loader."""
+    timed = max(_LEAST_TIMED_STEPS, 4 * run.loader.num_workers)  # workers deliver in bursts
+    # No stacks: torch's tracer of Python calls is not safe enough for a job that matters.
+    return StepSession(run, Schedule(skip + timed, 1, _PROFILED_STEPS, 1), stacks=False)
 
 
 class ProfileOnRequest(Listener):
-    def __init__(self, run: Run) -> None: ...
+    """Costs nothing until asked. From then on the launch is timed, as by IterationTimer."""
+
+    def __init__(self, run: Run) -> None:
+        self._supervisor = run.shared(Supervisor)
+        self._session: StepSession | None = None
+
+    def on_safe_point(self, run: Run, between_steps: bool) -> None:
+        if not self._supervisor.take(Request.PROFILE):
+            return
+        recorder = run.shared(Recorder)
+        recorder.continues_run = True
+        recorder.begin(run, whole=False)
+        if self._session is None or self._session.done:
+            run.say('Profiling the next steps, as mm-trainhooks profile asked.')
+            self._session = _survey(run)
+
+
+class ProfileAndExit(Listener):
+    """For a config that is run only to be profiled. Nothing is saved."""
+
+    def on_setup(self, run: Run) -> None:
+        run.shared(PhaseClock).warmup = _WARMUP_STEPS
+        run.shared(Recorder)
+        self._session = _survey(run, _WARMUP_STEPS)
+
+    def on_safe_point(self, run: Run, between_steps: bool) -> None:
+        if self._session.profiled:
+            self._session.conclude()
+            raise Suspended(0)

@@ -1,0 +1,1 @@
+"""Where the time goes: phase timing, profiling, and the report on both."""

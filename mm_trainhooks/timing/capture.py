@@ -1,0 +1,117 @@
+"""One stretch of `torch.profiler`, and the turns that its users take at it."""
+from __future__ import annotations
+
+import bisect
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import profiler
+
+from .. import files, torch_internals
+from ..run import Run
+from . import operators
+from .operators import Operators
+
+# With stacks, torch 1.11 crashes the process when it exports a trace in which a backward operator
+# links to its forward one (in Kineto's handleLink). 1.12 is untried, and so left out too.
+STACKS_ARE_SAFE = not torch.__version__.startswith(('1.11.', '1.12.'))
+
+
+class StacksLostError(RuntimeError):
+    """torch kept the name of a function that was freed meanwhile, as a module's body is."""
+
+
+class Turns:
+    """torch runs one profiler at a time."""
+
+    def __init__(self, run: Run) -> None:
+        self.holder: object | None = None
+        self.unfinished: set[Any] = set()  # of sessions
+        self._run = run
+        self._warned = False
+
+    def take(self, user: object) -> bool:
+        if self.holder is not None or torch_internals.profiler_is_running():
+            return False
+        self.holder = user
+        if not self._warned and not torch.autograd.kineto_available():
+            self._warned = True
+            self._run.warn(
+                f'torch {torch.__version__} was built without its profiler, Kineto. Profiles come '
+                'from the older autograd profiler: they show no GPU kernels, and TensorBoard '
+                'cannot open their traces. For full profiles install a torch from pytorch.org.')
+        return True
+
+    def release(self, user: object) -> None:
+        if self.holder is user:
+            self.holder = None
+
+
+class Capture:
+    def __init__(self, run: Run, stacks: bool, warmup: int = 0) -> None:
+        self._device = run.device
+        self._label: Any = None
+        self._running = False
+        activities = [profiler.ProfilerActivity.CPU]
+        if self._device.type == 'cuda':
+            activities.append(profiler.ProfilerActivity.CUDA)
+        actions = profiler.ProfilerAction
+        self._profile = profiler.profile(
+            activities=activities, record_shapes=True, profile_memory=True, with_stack=stacks,
+            schedule=lambda step: actions.WARMUP if step < warmup else actions.RECORD)
+
+    def start(self) -> None:
+        with profiler.record_function(operators.LABEL):
+            pass  # its first use imports a module, which would lose the stacks
+        if self._device.type == 'cuda':
+            torch.cuda.synchronize(self._device)  # or earlier kernels would show in the trace
+        with warnings.catch_warnings():
+            warnings.filterwarnings('ignore', '.*Profiler clears events')
+            self._profile.start()
+        self._running = True
+
+    def label(self, phase: str | None) -> None:
+        if self._label is not None:
+            self._label.__exit__(None, None, None)
+        self._label = phase and profiler.record_function(operators.LABEL + phase).__enter__()
+
+    def next_step(self) -> None:
+        self.label(None)
+        self._profile.step()
+
+    def stop(self) -> None:
+        if self._running:
+            self._running = False
+            self.label(None)
+            try:
+                self._profile.stop()
+            except UnicodeDecodeError:  # before 2.4, events are parsed here
+                raise StacksLostError from None
+
+    def steps(self) -> list[Operators]:
+        try:
+            events = list(self._profile.events() or ())
+        except UnicodeDecodeError:
+            raise StacksLostError from None
+        if not all(event.name.isprintable() for event in events
+                   if getattr(event, 'is_python_function', False)):
+            raise StacksLostError
+        starts = sorted(event.time_range.start for event in events
+                        if event.device_type.name == 'CPU'
+                        and event.name.startswith(operators.STEP_LABEL))
+        steps: list[list[Any]] = [[] for _ in starts or [0]]
+        for event in filter(operators.is_operator, events):
+            steps[max(bisect.bisect(starts, event.time_range.start) - 1, 0)].append(event)
+        return list(map(operators.total, steps))
+
+    def export(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = files.partial_name(path)
+        try:
+            self._profile.export_chrome_trace(str(partial))
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)

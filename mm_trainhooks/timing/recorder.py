@@ -1,0 +1,162 @@
+"""Keeps this rank's timing file up to date."""
+from __future__ import annotations
+
+import os
+import resource
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+import torch
+
+from ..diagnosis.scalars import ScalarLog
+from ..run import Listener, Run, Step
+from ..stopping.deadline import process_start
+from . import phases, records
+from .clock import PhaseClock, TimedStep
+from .series import Series
+
+CURVES = ('loss', 'grad_norm')
+_FIRST_WRITE_SECONDS = 5
+_WRITE_SECONDS = 30
+
+
+def _usable_cpus() -> int:
+    if hasattr(os, 'sched_getaffinity'):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Recorder(Listener):
+    """Rank 0 keeps the history of the run; the others keep the totals of their last launch."""
+
+    def __init__(self, run: Run) -> None:
+        self.continues_run = False  # even if this launch finds no checkpoint
+        self.peak_memory = 0
+        self._run = run
+        self._clock = run.shared(PhaseClock)
+        self._clock.readers.append(self._note)
+        self._path = records.rank_path(run.work_dir, run.ranks.rank)
+        self._launch: dict[str, Any] = {}
+        self._earlier: list[dict[str, Any]] = []
+        self._series = Series()
+        self._unrecorded = 0.0  # from the start of the process to that of the clock
+        self._born = time.time()
+        self._epoch_start_wait = 0.0
+        self._due = 0.0
+        self._writer: threading.Thread | None = None
+        self._warned = False
+
+    def on_started(self, run: Run) -> None:
+        self.begin(run, whole=True)
+
+    def begin(self, run: Run, whole: bool) -> None:
+        """Every rank enters. `whole` is False if the launch has been training untimed."""
+        if self._launch:
+            return
+        self._scalars = run.shared(ScalarLog)
+        self._on_cuda = run.device.type == 'cuda'
+        started = min(process_start(), self._born) if whole else self._born
+        if run.ranks.is_main:
+            started = max(started, min(self._take_up_history(run), self._born))
+        self._unrecorded = self._born - started
+        loader = run.loader
+        self._launch = {
+            'id': run.ranks.share(os.urandom(8).hex()), 'whole': whole, 'started': started,
+            'state': 'running', 'stack': run.stack, 'host': socket.gethostname(),
+            'device': torch.cuda.get_device_name(run.device) if self._on_cuda else 'cpu',
+            'world_size': run.ranks.size, 'cpus': _usable_cpus(),
+            'num_workers': loader.num_workers, 'pin_memory': bool(loader.pin_memory),
+            'persistent_workers': bool(loader.persistent_workers),
+            'first_iter': run.position.iter, 'max_iters': run.max_iters}
+        self._due = time.monotonic() + _FIRST_WRITE_SECONDS
+        self.write()
+
+    def _take_up_history(self, run: Run) -> float:
+        """Returns when the launch before this one ended."""
+        try:
+            record = records.read(self._path) if run.resumed or self.continues_run else {}
+        except records.NewerFormatError as error:
+            run.warn(f'The timing history starts over: {error}.')
+            record = {}
+        self._earlier = record.get('launches', [])
+        self._series = Series(record.get('points'), record.get('width', 1))
+        for launch in self._earlier:
+            self._clock.earlier_steps += launch['last_iter'] - launch['first_iter']
+            self._clock.earlier_overhead += sum(launch['wall'].get(kind, 0)
+                                                for kind in phases.RECURRING)
+        return self._earlier[-1]['updated'] if self._earlier else 0
+
+    def _note(self, step: TimedStep) -> None:
+        if step.opens_epoch:
+            self._epoch_start_wait += step.seconds.get('data', 0)
+        if self._run.ranks.is_main:
+            values = {**step.seconds, 'time': sum(step.seconds.values())}
+            for name in CURVES:
+                value = self._scalars.latest(name)
+                if value is not None:
+                    values[name] = value
+            self._series.add(len(self._earlier), step.iteration, values)
+
+    def on_step_outputs(self, run: Run, step: Step) -> None:
+        # MMEngine's logger resets the peak, so it is read just before that has its turn.
+        if self._on_cuda and self._scalars.is_due(step.position.iter + 1,
+                                                  step.position.inner_iter + 1):
+            self.measure_memory()
+
+    def measure_memory(self) -> int:
+        if self._on_cuda:
+            peak = torch.cuda.max_memory_allocated(self._run.device)
+        else:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            peak *= 1 if sys.platform == 'darwin' else 1024
+        self.peak_memory = max(self.peak_memory, peak)
+        return self.peak_memory
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        if time.monotonic() >= self._due and not (self._writer and self._writer.is_alive()):
+            self._due = time.monotonic() + _WRITE_SECONDS
+            self._writer = threading.Thread(target=self._store, args=(self._encode(),),
+                                            name='mm_trainhooks-timing', daemon=True)
+            self._writer.start()
+
+    def write(self) -> None:
+        if self._writer is not None:
+            self._writer.join(_WRITE_SECONDS)
+        self._store(self._encode())
+
+    def _encode(self) -> str:
+        totals, wall = self._clock.totals, self._clock.wall_so_far()
+        wall['starting'] = wall.get('starting', 0) + self._unrecorded
+        launch = {**self._launch, 'updated': time.time(), 'last_iter': self._run.position.iter,
+                  'steps': totals.steps, 'samples': totals.samples, 'phases': totals.seconds,
+                  'epoch_start_wait': self._epoch_start_wait, 'wall': wall,
+                  'peak_memory': self.measure_memory()}
+        return records.encode({'launches': [*self._earlier, launch], 'width': self._series.width,
+                               'points': self._series.points})
+
+    def _store(self, text: str) -> None:
+        try:
+            records.write(self._path, text)
+        except OSError as error:  # a full disk must not end training
+            if not self._warned:
+                self._warned = True
+                self._run.logger.warning('%s could not be written: %s', self._path, error)
+
+    def on_end(self, run: Run) -> None:
+        self._launch['state'] = 'finished' if run.complete else 'cancelled'
+
+    def on_error(self, run: Run, error: BaseException) -> None:
+        if self._launch:
+            self._launch['state'] = 'failed'
+
+    def on_close(self, run: Run) -> None:
+        if 'id' not in self._launch:
+            return
+        if self._launch['state'] == 'running':
+            self._launch['state'] = 'suspended'
+        if self._launch['state'] != 'failed':  # or the device may raise in its turn
+            self._clock.catch_up()
+        self.write()

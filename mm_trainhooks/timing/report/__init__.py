@@ -1,0 +1,1 @@
+"""Turns a work dir's timing files into a verdict, a summary and a page."""

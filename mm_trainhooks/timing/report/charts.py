@@ -1,0 +1,140 @@
+"""Plots as HTML and SVG. Every text is escaped here."""
+from __future__ import annotations
+
+import itertools
+import math
+from html import escape
+from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
+
+from .. import units
+from ..series import Point, mean
+
+_WIDTH, _HEIGHT = 520, 200
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 18, 10, 24
+_LOG_SCALE_RATIO = 100
+
+
+class Slice(NamedTuple):
+    color: str
+    label: str
+    value: float
+    text: str
+
+
+class Stop(NamedTuple):
+    iteration: int
+    label: str
+
+
+def stacked_bar(slices: Sequence[Slice], full: float) -> str:
+    return '<div class="stack">' + ''.join(
+        f'<i style="width:{100 * each.value / full:.2f}%;background:{each.color}" '
+        f'title="{escape(each.label)}: {escape(each.text)}"></i>' for each in slices) + '</div>'
+
+
+def breakdown(slices: Sequence[Slice]) -> str:
+    full = sum(each.value for each in slices)
+    return stacked_bar(slices, full) + '<table>' + ''.join(
+        f'<tr><td><b class="key" style="background:{each.color}"></b>{escape(each.label)}</td>'
+        f'<td>{escape(each.text)}</td><td>{each.value / full:.0%}</td></tr>'
+        for each in slices) + '</table>'
+
+
+def bars(rows: Iterable[tuple[str, Sequence[Slice]]]) -> str:
+    totals = [(name, slices, sum(each.value for each in slices)) for name, slices in rows]
+    full = max(total for _, _, total in totals) or 1
+    return '<table class="bars">' + ''.join(
+        f'<tr><td title="{escape(name)}">{escape(name)}</td><td>{stacked_bar(slices, full)}</td>'
+        f'<td>{units.interval(total)}</td></tr>' for name, slices, total in totals) + '</table>'
+
+
+def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
+    rough = (high - low) / 5
+    power = 10 ** math.floor(math.log10(rough))
+    step = max(next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough),
+               least_step)
+    return [step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+class _Frame:
+    """Iterations across, and values up."""
+
+    def __init__(self, points: Sequence[Point], low: float, high: float, log: bool = False) -> None:
+        self._first = min(point['first'] for point in points) - 1
+        self._last = max(point['last'] for point in points)
+        self._log = log
+        self._low, self._high = (math.log10(low), math.log10(high)) if log else (low, high)
+        margin = 0.04 * (self._high - self._low) or 0.04 * abs(high) or 1
+        self._high += margin
+        self._low -= margin if low else 0
+
+    def x(self, iteration: float) -> float:
+        return round(_LEFT + (_WIDTH - _LEFT - _RIGHT) * (iteration - self._first)
+                     / (self._last - self._first), 1)
+
+    def y(self, value: float) -> float:
+        height = ((math.log10(value) if self._log else value) - self._low) / (
+            self._high - self._low)
+        return round(_HEIGHT - _BOTTOM - (_HEIGHT - _TOP - _BOTTOM) * max(min(height, 1), 0), 1)
+
+    def draw(self, title: str, marks: str, stops: Sequence[Stop],
+             describe: Callable[[float], str]) -> str:
+        values = _ticks(self._low, self._high, least_step=self._log)
+        grid = ''.join(
+            f'<path class="grid" d="M{_LEFT} {self.y(value)}H{_WIDTH - _RIGHT}"/>'
+            f'<text x="{_LEFT - 6}" y="{self.y(value) + 4}" text-anchor="end">'
+            f'{escape(describe(value)) if value else 0}</text>'
+            for value in ([10.0 ** value for value in values] if self._log else values))
+        axis = ''.join(f'<text x="{self.x(tick)}" y="{_HEIGHT - 6}" text-anchor="middle">'
+                       f'{tick:,.0f}</text>' for tick in _ticks(self._first, self._last, 1))
+        lines = ''.join(f'<path class="stop" d="M{self.x(stop.iteration)} {_TOP}'
+                        f'V{_HEIGHT - _BOTTOM}"><title>{escape(stop.label)}</title></path>'
+                        for stop in stops if self._first <= stop.iteration <= self._last)
+        return (f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
+                f'{grid}{axis}{marks}{lines}</svg>')
+
+
+def _by_launch(points: Sequence[Point]) -> list[list[Point]]:
+    return [list(group) for _, group in itertools.groupby(points, lambda point: point['launch'])]
+
+
+def curve(title: str, points: Sequence[Point], name: str, stops: Sequence[Stop]) -> str:
+    """Empty if `name` was never recorded."""
+    values = [value for value in (mean(point, name) for point in points) if value is not None]
+    if not values:
+        return ''
+    low, high = min(values), max(values)
+    frame = _Frame(points, low, high, log=low > 0 and high > _LOG_SCALE_RATIO * low)
+    marks = ''
+    for launch in _by_launch(points):
+        places = [f'{frame.x((point["first"] + point["last"]) / 2)},{frame.y(value)}'
+                  for point, value in ((point, mean(point, name)) for point in launch)
+                  if value is not None]
+        marks += f'<polyline points="{" ".join(places * 2 if len(places) == 1 else places)}"/>'
+    marks += ''.join(
+        f'<circle cx="{frame.x(point["last"])}" cy="{_TOP}" r="3"><title>not finite in iterations '
+        f'{point["first"]:,} to {point["last"]:,}</title></circle>'
+        for point in points if point.get('nonfinite'))
+    return frame.draw(title, marks, stops, lambda value: f'{value:.4g}')
+
+
+def layers(title: str, points: Sequence[Point], colors: Mapping[str, str],
+           stops: Sequence[Stop]) -> str:
+    """The phases on top of one another. The scale leaves out the tallest few points."""
+    totals = sorted(mean(point, 'time') or 0 for point in points)
+    frame = _Frame(points, 0, min(totals[-1], 1.5 * totals[int(0.95 * (len(totals) - 1))]))
+    marks = ''
+    for launch in _by_launch(points):
+        heights, shapes = [0.0] * len(launch), []
+        for phase, color in colors.items():
+            # Over all steps of the point: a phase such as the optimizer's may skip some.
+            seconds = [point['sums'].get(phase, [0])[0] / point['sums']['time'][1]
+                       for point in launch]
+            if any(seconds):
+                heights = [below + own for below, own in zip(heights, seconds)]
+                outline = ''.join(f'V{frame.y(height)}H{frame.x(point["last"])}'
+                                  for point, height in zip(launch, heights))
+                shapes.append(f'<path fill="{color}" d="M{frame.x(launch[0]["first"] - 1)} '
+                              f'{frame.y(0)}{outline}V{frame.y(0)}Z"/>')
+        marks += ''.join(reversed(shapes))
+    return frame.draw(title, marks, stops, units.interval)

@@ -1,0 +1,76 @@
+"""What the timing files say about a run."""
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Dict
+
+from .. import phases, records
+
+Launch = Dict[str, Any]
+
+
+def step_means(launch: Launch) -> dict[str, float]:
+    return {phase: launch['phases'][phase] / launch['steps']
+            for phase in phases.STEP if phase in launch['phases']}
+
+
+class History:
+    def __init__(self, work_dir: Path) -> None:
+        record = records.read(records.rank_path(work_dir, 0))
+        self.name = work_dir.resolve().name
+        self.launches: list[Launch] = record.get('launches', [])
+        self.points = record.get('points', [])
+        profile = records.read(records.profile_path(work_dir))
+        # A work dir may have been used for another run before.
+        current = self.launches and profile.get('written', 0) >= self.launches[0]['started']
+        self.profile = profile if (current or not self.launches) and 'operators' in profile else {}
+        # The verdict is on the last launch, since the config may have been mended meanwhile.
+        self.launch: Launch = next((each for each in reversed(self.launches) if each['steps']), {})
+        self.ranks: dict[int, Launch] = {0: self.launch} if self.launch else {}
+        for rank in range(1, self.launch.get('world_size', 1)):
+            for launch in records.read(records.rank_path(work_dir, rank)).get('launches', []):
+                if launch['id'] == self.launch['id'] and launch['steps']:
+                    self.ranks[rank] = launch
+        self.rank_means = {rank: step_means(launch) for rank, launch in self.ranks.items()}
+        self.means = {
+            phase: sum(each.get(phase, 0) for each in self.rank_means.values()) / len(self.ranks)
+            for phase in phases.STEP if any(phase in each for each in self.rank_means.values())}
+        self.step_seconds = sum(self.means.values())
+
+    @property
+    def samples_per_second(self) -> float:
+        return (self.launch['samples'] / self.launch['steps'] * self.launch['world_size']
+                / self.step_seconds)
+
+    @property
+    def peak_memory(self) -> int:
+        return max(launch['peak_memory'] for launch in self.ranks.values())
+
+    @property
+    def transforms(self) -> list[tuple[str, float]]:
+        return sorted(self.profile.get('transforms', {}).items(), key=lambda item: -item[1])
+
+    @property
+    def operators(self) -> list[tuple[str, float]]:
+        return [(each['name'], each['seconds']) for each in self.profile.get('operators', ())]
+
+    @property
+    def wall(self) -> dict[str, float]:
+        """Of rank 0, over all launches and the gaps between them."""
+        wall: dict[str, float] = defaultdict(float)
+        kept = float('inf')  # no iteration after this one outlived the later launches
+        for launch, later in reversed(list(zip(self.launches, [*self.launches[1:], None]))):
+            for kind, seconds in launch['wall'].items():
+                wall[kind] += seconds
+            if later is None:
+                continue
+            if launch['whole'] and later['whole']:
+                wall['stopped'] += max(later['started'] - launch['updated'], 0)
+            kept = min(kept, later['first_iter'])
+            first, last = launch['first_iter'], launch['last_iter']
+            if last > max(kept, first):
+                lost = launch['wall'].get('training', 0) * min((last - kept) / (last - first), 1)
+                wall['training'] -= lost
+                wall['repeated'] += lost
+        return {kind: wall[kind] for kind in phases.WALL if wall[kind] > 0}

@@ -1,0 +1,142 @@
+"""What holds a run back, and what to try. Advice has config keys between backticks."""
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from .. import phases, stragglers, units
+from ..transforms import REST
+from .history import History
+
+# The share of a step, or of the wall time, from which each is worth a change.
+_DATA_SHARE = 0.15
+_OVERHEAD_SHARE = 0.2
+_WALL_SHARE = 0.15
+_LEAST_WALL_SECONDS = 60
+
+_KEYS = {
+    'mmengine': {
+        'workers': 'train_dataloader.num_workers',
+        'persistent': 'train_dataloader.persistent_workers',
+        'batch': 'train_dataloader.batch_size',
+        'amp': "optim_wrapper.type='AmpOptimWrapper'",
+        'accumulate': 'optim_wrapper.accumulative_counts',
+        'log': 'default_hooks.logger.interval',
+        'validate': 'train_cfg.val_interval',
+        'save': 'default_hooks.checkpoint.interval',
+    },
+    'mmcv': {
+        'workers': 'data.workers_per_gpu',
+        'persistent': 'data.persistent_workers',
+        'batch': 'data.samples_per_gpu',
+        'amp': "fp16=dict(loss_scale='dynamic')",
+        'accumulate': 'optimizer_config.cumulative_iters',
+        'log': 'log_config.interval',
+        'validate': 'evaluation.interval',
+        'save': 'checkpoint_config.interval',
+    },
+}
+_STEP_ADVICE = {
+    'to_device': 'Add `PrefetchHook`, which copies the next batch while this one trains, and move '
+                 'work from the data preprocessor into the pipeline.',
+    'loss': 'Reading and averaging the losses makes the host and the ranks wait; return fewer.',
+    'sync': 'Exchanging gradients is slow. Do it less often: raise `{batch}` or `{accumulate}`.',
+    'optimizer': 'Raise `{batch}`, or give the optimizer `foreach=True` or `fused=True`.',
+    'hooks': 'Raise `{log}`, and the intervals of the hooks in `custom_hooks`.',
+}
+_WALL_ADVICE = {
+    'validation': 'Raise `{validate}`.',
+    'saving': 'Raise `{save}`; the saves of `AutoResumeHook` run in the background.',
+    'between_epochs': 'Hooks that run after each epoch are slow; make epochs longer.',
+    'starting': 'Starting takes long for launches this short; ask for a longer time limit.',
+    'repeated': 'Launches died well after their last save; lower `save_every` of `AutoResumeHook`.',
+}
+
+
+class Finding(NamedTuple):
+    culprit: str  # a key of phases.STEP or phases.WALL, or 'rank N'
+    headline: str
+    advice: str
+
+
+def findings(history: History) -> list[Finding]:
+    """The verdict comes first."""
+    if not history.launch:
+        return [Finding('', 'No step has been timed.', 'Add `IterationTimer` to `custom_hooks`.')]
+    keys = _KEYS[history.launch['stack']]
+    shares = {phase: seconds / history.step_seconds for phase, seconds in history.means.items()}
+    found = []
+    straggler = stragglers.find(history.rank_means)
+    if straggler:
+        found.append(_on_straggler(history, straggler))
+        shares = {phase: share for phase, share in shares.items()
+                  if phase not in (straggler.phase, 'sync', 'loss')}
+    for phase in sorted(shares, key=shares.__getitem__, reverse=True):
+        if phase == 'data' and shares[phase] >= _DATA_SHARE:
+            found.append(Finding(phase, f'{shares[phase]:.0%} of each step waits for data.',
+                                 _on_data(history, keys)))
+        elif phase in _STEP_ADVICE and shares[phase] >= _OVERHEAD_SHARE:
+            found.append(Finding(phase, _share_of_step(phase, shares[phase]),
+                                 _STEP_ADVICE[phase].format(**keys)))
+    if not found:
+        found.append(_on_model(history, shares, keys))
+    wall = history.wall
+    for kind, advice in _WALL_ADVICE.items():
+        seconds = wall.get(kind, 0)
+        share = seconds / (sum(wall.values()) - wall.get('stopped', 0))
+        if share >= _WALL_SHARE and seconds >= _LEAST_WALL_SECONDS:
+            found.append(Finding(kind, f'{share:.0%} of the running time: {phases.WALL[kind]}.',
+                                 advice.format(**keys)))
+    return found
+
+
+def _share_of_step(phase: str, share: float) -> str:
+    return f'{share:.0%} of each step goes to {phases.STEP[phase]}.'
+
+
+def _on_straggler(history: History, straggler: stragglers.Straggler) -> Finding:
+    host = history.ranks[straggler.rank]['host']
+    causes = ('its storage, its share of the CPUs, and whether it is dealt larger samples'
+              if straggler.phase in ('data', 'to_device') else
+              'hooks that run on that rank alone' if straggler.phase == 'hooks' else
+              'a throttled or shared device, and whether it is dealt larger samples')
+    return Finding(f'rank {straggler.rank}', f'{straggler}.', f'It runs on {host}. Check {causes}.')
+
+
+def _on_data(history: History, keys: dict[str, str]) -> str:
+    launch, wait = history.launch, history.means['data']
+    workers = launch['num_workers']
+    if workers and launch['epoch_start_wait'] > launch['phases']['data'] / 2:
+        return ('Most of it is at the start of an epoch. ' + (
+            'Make epochs longer with `RepeatDataset`.' if launch['persistent_workers']
+            else f'Set `{keys["persistent"]}=True`.'))
+    # A loader that is waited for works all the time; one without workers only while waited for.
+    loading = history.step_seconds * workers if workers else wait
+    wanted = max(math.ceil(loading / max(history.step_seconds - wait, 1e-6)), workers + 1)
+    hosts = [each['host'] for each in history.ranks.values()]
+    most = max(launch['cpus'] // hosts.count(launch['host']), 1)
+    advice = (f'Raise `{keys["workers"]}` from {workers} to {min(wanted, most)}'
+              + (f'; {wanted} would keep up, but a rank has only {most} CPUs.' if wanted > most
+                 else '.') if workers < most else
+              f'`{keys["workers"]}` is {workers}, with {most} CPUs for a rank. Ask for more CPUs '
+              f'and raise it to {wanted}, or make samples cheaper to load.')
+    if not history.transforms:
+        return f'{advice} `mm-trainhooks profile` finds the slowest transform.'
+    name, seconds = history.transforms[0]
+    cost = (f'{units.interval(seconds)} a sample, '
+            f'{seconds / sum(each for _, each in history.transforms):.0%} of the loading')
+    if name == REST:
+        return f'{advice} The dataset itself, outside its transforms, takes {cost}.'
+    return f'{advice} The slowest transform is {name}: {cost}.'
+
+
+def _on_model(history: History, shares: dict[str, float], keys: dict[str, str]) -> Finding:
+    phase = max(('forward', 'backward', 'step'), key=lambda phase: shares.get(phase, 0))
+    advice = (f'The loader keeps up, so the model sets the pace. On a GPU, try `{keys["amp"]}` or '
+              f'a larger `{keys["batch"]}`. ')
+    if history.operators:
+        name, seconds = history.operators[0]
+        advice += f'The slowest operator is {name}: {units.interval(seconds)} a profiled step.'
+    else:
+        advice += '`mm-trainhooks profile` finds the slowest operators.'
+    return Finding(phase, _share_of_step(phase, shares.get(phase, 0)), advice)

@@ -1,0 +1,186 @@
+"""Profiles whole steps on a schedule."""
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import files
+from ..run import Run, Step
+from . import operators
+from .operators import Operators
+from .recorder import Recorder
+from .session import Session
+from .transforms import TransformTimer
+
+_OPERATORS_RECORDED = 30
+_TRANSFORM_PATIENCE_SECONDS = 120
+
+
+class Schedule(NamedTuple):
+    wait: int
+    warmup: int
+    active: int
+    repeat: int  # 0 for no end
+
+
+class StepSession(Session):
+    """Whole steps on a schedule, and the transforms that feed them.
+
+    A trace ends early at a validation or an epoch's end, and the rest of its steps go into
+    another: it would grow with each batch validated, and in each worker forked meanwhile.
+    """
+
+    def __init__(self, run: Run, schedule: Schedule, sort_by: str | None = None,
+                 row_limit: int = 30, stacks: bool = True) -> None:
+        super().__init__(run, sort_by, row_limit, stacks)
+        self._schedule = schedule
+        self._cycles = 0
+        self._wait, self._warmup = schedule.wait, schedule.warmup  # steps to go
+        self._steps: list[Operators] = []  # of this cycle's finished traces
+        self._traces: list[Path] = []
+        self._iterations: list[int] = []  # in the open trace
+        self._between_steps = False
+        self._timer: TransformTimer | None = None
+        self._timing_transforms = run.ranks.is_main
+        self._transforms: dict[str, float] = {}
+        self._summary: dict[str, Any] | None = None  # of a cycle, until it is written
+        self._summarized_at = 0.0
+
+    def on_phase(self, run: Run, phase: str) -> None:
+        if self._capture is None:
+            return
+        with self._guard():
+            if phase in ('validation', 'paused'):
+                self._end_trace()
+                return
+            if phase == 'data':
+                self._turn_step()
+            self._capture.label(phase)
+
+    def _turn_step(self) -> None:
+        if self._between_steps and self._capture is not None:
+            self._between_steps = False
+            self._capture.next_step()
+            self._spoil_timing()
+
+    def on_step_begin(self, run: Run, step: Step) -> None:
+        if self.done:
+            return
+        with self._guard():
+            if self._timer is not None:
+                self._timer.samples += len(step.indices or ()) or run.loader.batch_size or 1
+            elif self._timing_transforms:
+                self._timer = TransformTimer(run.loader)
+            if self._wait:
+                self._wait -= 1
+                return
+            self._turn_step()
+            if self._capture is None and not self.profiled:
+                self._start(self._warmup)
+            if self._capture is not None and self._warmup:
+                self._warmup -= 1
+            elif self._capture is not None:
+                self._iterations.append(step.position.iter + 1)
+
+    @property
+    def profiled(self) -> bool:
+        return self.done or 0 < self._schedule.repeat <= self._cycles
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        if self.done:
+            return
+        with self._guard():
+            self._between_steps = self._capture is not None
+            if len(self._steps) + len(self._iterations) >= self._schedule.active or (
+                    run.by_epoch and run.position.inner_iter >= len(run.loader)):
+                self._end_trace()
+            self._publish(0)
+
+    def on_epoch_end(self, run: Run) -> None:
+        with self._guard():
+            self._end_trace()
+
+    def _end_trace(self) -> None:
+        run, iterations = self._run, self._iterations
+        self._iterations, self._between_steps = [], False
+        if not iterations:
+            self._stop(None)
+            return
+        # A folder for each, as Holistic Trace Analysis and TensorBoard expect.
+        path = (run.work_dir / 'profile' / f'iter_{iterations[0]:010d}'
+                / f'rank{run.ranks.rank}.pt.trace.json')
+        steps = self._stop(path)[:len(iterations)]
+        if steps:
+            files.write_text(path.with_name(f'rank{run.ranks.rank}.txt'), ''.join(
+                f'{self._table(f"Iteration {iteration}", totals)}\n\n'
+                for iteration, totals in zip(iterations, steps)))
+            self._steps += steps
+            self._traces.append(path.parent)
+        if len(self._steps) >= self._schedule.active:
+            self._end_cycle()
+
+    def _end_cycle(self) -> None:
+        run, steps, traces = self._run, self._steps, self._traces
+        self._steps, self._traces = [], []
+        self._cycles += 1
+        self._wait, self._warmup = self._schedule.wait, self._schedule.warmup
+        means = operators.mean(steps)
+        run.say(f'{self._table(f"Profile per step, over {len(steps)} steps", means)}\n'
+                f'Traces, and a table for each step, are in {", ".join(map(str, traces))}.')
+        key, names = operators.ranked(means, None)
+        self._summarized_at = time.monotonic()
+        self._summary = {
+            'iter': run.position.iter, 'steps': len(steps), 'on_device': operators.on_device(means),
+            'traces': [str(trace.relative_to(run.work_dir)) for trace in traces],
+            'operators': [{'name': name, 'seconds': means[name][key], 'calls': means[name]['count']}
+                          for name in names[:_OPERATORS_RECORDED]]}
+
+    def _publish(self, patience: float) -> None:
+        """Writes a cycle's summary, once the transforms have been timed."""
+        if self._summary is None:
+            return
+        if self._timer is not None:
+            overdue = time.monotonic() - self._summarized_at > _TRANSFORM_PATIENCE_SECONDS
+            if not (overdue or self._timer.ready(patience) or patience):
+                return
+            result = self._timer.result()
+            self._stop_timer()
+            if isinstance(result, str):
+                self._run.warn(f'The pipeline could not be timed: {result}.')
+            else:
+                self._transforms = result
+        summary, self._summary = self._summary, None
+        recorder = self._run.find(Recorder)
+        if recorder is not None:
+            recorder.write()  # so that whoever waits for the profile finds fresh timings too
+        self._record({**summary, 'transforms': self._transforms})
+        if self.profiled:
+            self._finish()
+
+    def _stop_timer(self) -> None:
+        timer, self._timer, self._timing_transforms = self._timer, None, False
+        if timer is not None:
+            timer.close()
+
+    def _give_up(self) -> None:
+        super()._give_up()
+        self._stop_timer()
+
+    def conclude(self, patience: float = _TRANSFORM_PATIENCE_SECONDS) -> None:
+        if self.done:
+            return
+        with self._guard():
+            self._end_trace()
+            if self._steps:
+                self._end_cycle()
+            self._publish(patience)
+            if not self._cycles:
+                self._run.say('The launch ended before the steps that were to be profiled.')
+        self._give_up()
+
+    def on_end(self, run: Run) -> None:
+        self.conclude()
+
+    def on_close(self, run: Run) -> None:
+        self.conclude(patience=0.1)  # a suspended job has little time left

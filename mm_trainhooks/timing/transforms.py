@@ -1,0 +1,140 @@
+"""Times each transform of the training pipeline, without changing what training gets."""
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import random
+import threading
+import time
+from collections import defaultdict
+from typing import Any, Callable, Iterator
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..data.datasets import transforms
+
+REST = 'dataset, outside the transforms'
+_MOST_SAMPLES = 64
+_LEAST_SAMPLES = 4
+_SAMPLING_SECONDS = 5
+
+
+def _without_longest(durations: list[float]) -> float:
+    """One call may have compiled something: numba takes half a minute in mmdet3d's pipelines."""
+    if len(durations) < _LEAST_SAMPLES:
+        return sum(durations)
+    return (sum(durations) - max(durations)) * len(durations) / (len(durations) - 1)
+
+
+class _Stopwatch:
+    """A transform that holds others is charged only with what they leave."""
+
+    def __init__(self) -> None:
+        self.durations: dict[str, list[float]] = defaultdict(list)
+        self._thread = threading.local()
+
+    def time(self, name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        outer = getattr(self._thread, 'inner', 0.0)
+        self._thread.inner, started = 0.0, time.perf_counter()
+        try:
+            return call(*args, **kwargs)
+        finally:
+            seconds = time.perf_counter() - started
+            self.durations[name].append(seconds - self._thread.inner)
+            self._thread.inner = outer + seconds
+
+    @contextlib.contextmanager
+    def watching(self, dataset: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for transform in {id(each): each for each in transforms(dataset)}.values():
+                if callable(transform) and type(transform).__name__ != 'Compose':
+                    self._watch_object(transform, undo)
+                children = getattr(transform, 'transforms', None)
+                for index, child in enumerate(children if isinstance(children, list) else ()):
+                    if callable(child) and hasattr(child, '__name__'):
+                        self._watch_function(children, index, undo)  # type: ignore[arg-type]
+            yield
+
+    def _watch_object(self, transform: Any, undo: contextlib.ExitStack) -> None:
+        # A subclass for this one object, since hooks look for transforms by their class.
+        kind = type(transform)
+        if hasattr(transform, '__name__'):
+            return
+        with contextlib.suppress(TypeError):  # a built-in class
+            transform.__class__ = type(kind.__name__, (kind,), {
+                '__module__': kind.__module__, '__slots__': (),
+                '__call__': lambda *args, **kwargs: self.time(kind.__name__, kind.__call__,
+                                                              *args, **kwargs)})
+            undo.callback(setattr, transform, '__class__', kind)
+
+    def _watch_function(self, pipeline: list[Any], index: int, undo: contextlib.ExitStack) -> None:
+        function = pipeline[index]
+        pipeline[index] = lambda *args, **kwargs: self.time(function.__name__, function,
+                                                            *args, **kwargs)
+        undo.callback(pipeline.__setitem__, index, function)
+
+    def per_sample(self, samples: int) -> dict[str, float]:
+        return {name: _without_longest(durations) / samples
+                for name, durations in list(self.durations.items()) if samples}
+
+
+def _sample(dataset: Any, results: Any) -> None:
+    torch.set_num_threads(1)  # as in a worker
+    stopwatch, count = _Stopwatch(), 0
+    try:
+        if isinstance(dataset, IterableDataset):
+            load = iter(dataset).__next__
+        else:
+            def load() -> Any:
+                return dataset[random.randrange(len(dataset))]
+        load()
+        deadline = time.monotonic() + _SAMPLING_SECONDS
+        with stopwatch.watching(dataset), contextlib.suppress(StopIteration):
+            while count < _LEAST_SAMPLES or (count < _MOST_SAMPLES and time.monotonic() < deadline):
+                stopwatch.time(REST, load)
+                count += 1
+        results.send(stopwatch.per_sample(count))
+    except Exception as error:
+        results.send(f'{type(error).__name__}: {error}')
+
+
+class TransformTimer:
+    """Workers are out of reach once started, so one more process loads samples and drops them.
+
+    A loader without workers may have a dataset that cannot be forked; there it is the samples
+    of training itself that are timed.
+    """
+
+    def __init__(self, loader: DataLoader) -> None:
+        self.samples = 0  # that training has loaded since; for the owner to count
+        self._stopwatch = _Stopwatch()
+        self._undo = contextlib.ExitStack()
+        self._process: Any = None
+        if not loader.num_workers:
+            self._undo.enter_context(self._stopwatch.watching(loader.dataset))
+            return
+        context: Any = loader.multiprocessing_context or multiprocessing
+        self._results, sender = context.Pipe(duplex=False)
+        self._undo.callback(self._results.close)
+        with sender:
+            self._process = context.Process(target=_sample, args=(loader.dataset, sender),
+                                            name='mm_trainhooks-transforms', daemon=True)
+            self._process.start()
+        self._undo.callback(self._process.join, 10)
+        self._undo.callback(self._process.kill)
+
+    def ready(self, patience: float = 0) -> bool:
+        return self._process is None or self._results.poll(patience)
+
+    def result(self) -> dict[str, float] | str:
+        """Seconds a sample for each transform, or why there are none."""
+        if self._process is None:
+            return self._stopwatch.per_sample(self.samples)
+        try:
+            return self._results.recv() if self.ready() else 'its samples took too long to load'
+        except (EOFError, OSError):
+            return 'the process that loaded its samples died'
+
+    def close(self) -> None:
+        self._undo.close()

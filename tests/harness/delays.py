@@ -1,0 +1,78 @@
+"""Toy nets and datasets with a delay planted where the environment's TOY_DELAY says.
+
+It holds a place, such as `forward`, and perhaps a rank: `forward@1`.
+"""
+import os
+import time
+
+import torch
+
+from mm_trainhooks.ranks import rank_and_size
+
+from . import toy
+
+SECONDS = 0.06  # a step; far more than the toy needs, even on a loaded machine
+
+
+def planted(place, **options):
+    return dict(net='harness.delays.Net', dataset='harness.delays.Samples',
+                env={'TOY_DELAY': place}, **options)
+
+
+def pause(place, seconds=SECONDS):
+    if os.environ.get('TOY_DELAY') in (place, f'{place}@{rank_and_size()[0]}'):
+        time.sleep(seconds)
+
+
+class Compose:
+    def __init__(self, transforms):
+        self.transforms = transforms
+
+    def __call__(self, sample):
+        for transform in self.transforms:
+            sample = transform(sample)
+        return sample
+
+
+class Jitter:
+    def __call__(self, sample):
+        return {**sample, 'x': sample['x'] + 0.01 * torch.rand(8)}
+
+
+class Decode:
+    def __call__(self, sample):
+        pause('transform', SECONDS / 4)
+        return sample
+
+
+class Sometimes(Compose):
+    pass
+
+
+def plain_function(sample):
+    pause('function', SECONDS / 4)
+    return sample
+
+
+class Samples(toy.Samples):
+    def __init__(self, size, training=True):
+        super().__init__(size, training)
+        self.pipeline = Compose([Jitter(), Sometimes([Decode()]), plain_function])
+
+    def __getitem__(self, index):
+        pause('loader', SECONDS / 4)
+        return self.pipeline(super().__getitem__(index))
+
+
+class Net(toy.Net):
+    def forward(self, x, y):
+        pause('forward')
+        losses = super().forward(x, y)
+        losses['loss_cls'].register_hook(lambda gradient: pause('backward'))
+        return losses
+
+
+class TwoHeads(toy.Net):
+    def forward(self, x, y):
+        loss = super().forward(x, y)['loss_cls']
+        return {'loss_cls': [0.25 * loss, 0.75 * loss]}
