@@ -39,7 +39,7 @@ class Totals:
                 for phase in phases.STEP if phase in self.seconds}
 
 
-def _batch_size(run: Run, step: Step) -> int:
+def batch_size(run: Run, step: Step) -> int:
     if step.indices is not None and run.loader.batch_sampler is not None:
         return len(step.indices)
     return run.loader.batch_size or getattr(run.loader.batch_sampler, 'batch_size', 1)
@@ -130,7 +130,7 @@ class PhaseClock(Listener):
                 else 'profiling' if self.profiled else 'training')
         self.profiled = False
         self.wall[kind] += sum(seconds.values())
-        timed = TimedStep(run.position.iter, _batch_size(run, step),
+        timed = TimedStep(run.position.iter, batch_size(run, step),
                           step.position.inner_iter == 0, seconds)
         if self._timeline is None:
             if kind == 'training':

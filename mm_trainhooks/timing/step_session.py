@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 from .. import files
 from ..run import Run, Step
 from . import operators
+from .clock import batch_size
 from .operators import Operators
 from .recorder import Recorder
 from .session import Session
 from .transforms import TransformTimer
 
 _OPERATORS_RECORDED = 30
+_TRANSFORM_LEAD_STEPS = 16  # how long before the first cycle their timing starts
 _TRANSFORM_PATIENCE_SECONDS = 120
 
 
@@ -67,11 +69,14 @@ class StepSession(Session):
     def on_step_begin(self, run: Run, step: Step) -> None:
         if self.done:
             return
+        if self._wait > _TRANSFORM_LEAD_STEPS:
+            self._wait -= 1
+            return
         with self._guard():
             if self._timer is not None:
-                self._timer.samples += len(step.indices or ()) or run.loader.batch_size or 1
+                self._timer.samples += batch_size(run, step)
             elif self._timing_transforms:
-                self._timer = TransformTimer(run.loader)
+                self._time_transforms(run)
             if self._wait:
                 self._wait -= 1
                 return
@@ -83,12 +88,19 @@ class StepSession(Session):
             elif self._capture is not None:
                 self._iterations.append(step.position.iter + 1)
 
+    def _time_transforms(self, run: Run) -> None:
+        self._timing_transforms = False
+        try:
+            self._timer = TransformTimer(run.loader)
+        except OSError as error:  # no memory for one more process
+            run.warn(f'The pipeline could not be timed: {error}.')
+
     @property
     def profiled(self) -> bool:
         return self.done or 0 < self._schedule.repeat <= self._cycles
 
     def on_step_end(self, run: Run, step: Step) -> None:
-        if self.done:
+        if self._capture is None and self._summary is None:
             return
         with self._guard():
             self._between_steps = self._capture is not None
@@ -159,12 +171,13 @@ class StepSession(Session):
             self._finish()
 
     def _stop_timer(self) -> None:
-        timer, self._timer, self._timing_transforms = self._timer, None, False
+        timer, self._timer = self._timer, None
         if timer is not None:
             timer.close()
 
     def _give_up(self) -> None:
         super()._give_up()
+        self._summary = None
         self._stop_timer()
 
     def conclude(self, patience: float = _TRANSFORM_PATIENCE_SECONDS) -> None:
