@@ -99,6 +99,13 @@ def test_checkpoints_keep_what_logging_can_ask_for(tmp_path, window, kept):
         assert path.stat().st_size < 100_000 + 30 * kept
 
 
+def test_a_global_statistic_keeps_only_its_own_scalar_whole(tmp_path):
+    job = Job(tmp_path, epochs=1, config={'log_processor.custom_cfg': [
+        dict(data_src='loss_cls', method_name='mean', window_size='global')]})
+    job.launch(drive=long_past)
+    assert (job.work_dir / 'epoch_1.pth').stat().st_size < LONG
+
+
 def test_stock_runner_resumes_a_stock_checkpoint_of_ours_without_the_package(tmp_path):
     def forbid_the_package():
         import sys

@@ -75,12 +75,12 @@ class FlatHistory(Listener):
                 buffer.__class__ = _RoomyBuffer
 
     def _short_state_dict(self, stock_state_dict: Callable[[], Any]) -> Any:
-        scalars, window = self._hub.log_scalars, longest_window(self._runner)
+        scalars = self._hub.log_scalars
         whole = {key: buffer for key, buffer in scalars.items()
                  if type(buffer) in (HistoryBuffer, _RoomyBuffer)}
         try:
             for key, buffer in whole.items():
-                scalars[key] = unpack(pack(buffer, window))
+                scalars[key] = unpack(pack(buffer, longest_window(self._runner, key)))
                 scalars[key].max_length = buffer.max_length
             return stock_state_dict()
         finally:
@@ -94,11 +94,13 @@ class FlatHistory(Listener):
                 buffer.__class__ = HistoryBuffer
 
 
-def longest_window(runner: Any) -> int | None:
-    """How many of the latest values logging can still ask for. None stands for all."""
+def longest_window(runner: Any, key: str | None = None) -> int | None:
+    """How many of the latest values of `key`, or of any, logging can ask for. None is all."""
     processor = runner.log_processor
     windows = [processor.window_size, _LEAST_KEPT]
     for statistic in processor.custom_cfg or ():
+        if key is not None and not key.endswith(statistic['data_src']):
+            continue
         window = statistic.get('window_size')
         if window == 'global' or (window is None and statistic.get('method_name') != 'current'):
             return None
