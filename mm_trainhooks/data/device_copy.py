@@ -66,7 +66,10 @@ class CudaCopier:
         def copy(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.device.type != 'cpu' or tensor.layout != torch.strided:
                 return tensor
-            copies.append(tensor.pin_memory().to(self._device, non_blocking=True))
+            if not tensor.is_pinned():
+                # `pin_memory()` keeps the strides, and so fails on an expanded tensor.
+                tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+            copies.append(tensor.to(self._device, non_blocking=True))
             return copies[-1]
 
         # A new thread is on device 0. With `torch.cuda.device` it would go back there afterwards,

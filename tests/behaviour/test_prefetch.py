@@ -7,7 +7,7 @@ import torch
 
 from harness import STACK, Job, loading, toy
 from harness.jobs import wait_for
-from mm_trainhooks.data.device_copy import move_tensors
+from mm_trainhooks.data.device_copy import CudaCopier, move_tensors
 from mm_trainhooks.hooks import PrefetchHook
 from mm_trainhooks.run import Listener
 
@@ -169,6 +169,16 @@ def test_only_what_the_stack_would_move_is_moved():
         assert batch[0]['img'].data[0].is_meta and batch[0]['points'].data[0][1].is_meta
         assert not batch[0]['metas'].data[0][0]['calibration'].is_meta
         assert batch[1].data.is_meta and batch[1].stack
+
+
+@pytest.mark.cuda
+def test_copies_are_whole_when_the_step_reads_them():
+    copier = CudaCopier(torch.device('cuda', 0))
+    for number in range(20):
+        batch = [torch.full((2**22,), number), torch.ones(1).expand(3), torch.empty(0, 7)]
+        large, expanded, empty = copier.finish(copier.start(batch))
+        assert large.is_cuda and bool((large == number).all())
+        assert expanded.tolist() == [1, 1, 1] and empty.shape == (0, 7)
 
 
 @pytest.mark.cuda
