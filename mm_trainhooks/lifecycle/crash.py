@@ -1,13 +1,18 @@
 """Writes `debug_ep{epoch}.pth` when a step raises. Such a file is never resumed from."""
 from __future__ import annotations
 
+import random
 import traceback
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints import format, store
+import numpy as np
+import torch
+
+from ..checkpoints import format, objects, store
 from ..checkpoints.plain import Keys, to_plain
 from ..checkpoints.snapshot import on_cpu
+from ..data.datasets import DrawnIndices
 from ..run import Listener, Run, Step, UnsupportedError
 
 
@@ -18,6 +23,8 @@ def debug_path(work_dir: Path, epoch: int, rank: int) -> Path:
 
 def _readable(keys: Keys, value: Any) -> Any:
     """Data samples, DataContainers, boxes and points, as values that load safely."""
+    if isinstance(value, type):
+        return repr(value)
     if hasattr(value, 'to_dict'):
         return to_plain(value.to_dict(), _readable)[0]
     for name in ('tensor', 'data'):
@@ -26,9 +33,36 @@ def _readable(keys: Keys, value: Any) -> Any:
     return repr(value)[:1000]
 
 
+def _packed(batch: Any) -> Any:
+    """The same tensors once more, with what it takes to rebuild the objects around them."""
+    try:
+        return None if batch is None else objects.pack(batch)
+    except (TypeError, RecursionError):
+        return None
+
+
+def _generator_states(cuda: bool) -> dict[str, Any]:
+    return {'python': random.getstate(), 'numpy': np.random.get_state(),
+            'torch': torch.get_rng_state(), 'cuda': torch.cuda.get_rng_state() if cuda else None}
+
+
+def restore_generators(states: dict[str, Any], cuda: bool) -> None:
+    random.setstate(states['python'])
+    np.random.set_state(states['numpy'])
+    torch.set_rng_state(states['torch'])
+    if cuda and states['cuda'] is not None:
+        torch.cuda.set_rng_state(states['cuda'])
+
+
 class CrashRecorder(Listener):
     def __init__(self, run: Run) -> None:
         self.extra: dict[str, Any] = {}  # for whoever knows more about the failure
+        self._cuda = run.device.type == 'cuda'
+        self._generators: dict[str, Any] | None = None
+
+    def on_step_begin(self, run: Run, step: Step) -> None:
+        if run.seeds is None:  # then no key says how this step was seeded
+            self._generators = _generator_states(self._cuda)
 
     def on_error(self, run: Run, error: BaseException) -> None:
         if (run.step is None or not isinstance(error, Exception)
@@ -44,7 +78,8 @@ class CrashRecorder(Listener):
             run.logger.error('%s could not be written: %s', path, second)
         else:
             run.logger.error('The step after %s failed on rank %d. Its batch, weights and '
-                             'traceback are in %s.', run.step.position, run.ranks.rank, path)
+                             'traceback are in %s, which `mm-trainhooks replay` takes.',
+                             run.step.position, run.ranks.rank, path)
 
     def _record(self, run: Run, step: Step, error: Exception, tensors: bool) -> dict[str, Any]:
         seeds, cursor = run.seeds, run.cursor
@@ -61,7 +96,10 @@ class CrashRecorder(Listener):
             'step_key': seeds and seeds.stage('step', step.position.iter),
             'batch_key': seeds and cursor and seeds.batch(
                 'sample', cursor.pass_number, cursor.delivered - (step.batch is not None)),
+            'generators': None if step.batch is None else self._generators,
+            'drawn_indices': DrawnIndices(run.loader.dataset).state_dict(),
             'batch': step.batch if tensors else None,
+            'packed_batch': _packed(step.batch) if tensors else None,
             'state_dict': run.model.state_dict() if tensors else {},
             **self.extra,
         }
