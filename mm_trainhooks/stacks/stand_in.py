@@ -1,0 +1,123 @@
+"""The config that a trial's training command gets in place of the user's.
+
+The stand-in is one line of Python. Loading it, in the project's own process, loads the user's
+config, points all that it writes at the scratch folder, and adds the hook that runs the trial.
+"""
+from __future__ import annotations
+
+import argparse
+import importlib
+import itertools
+import os
+import sys
+from pathlib import Path
+from typing import Any, Sequence
+
+from .. import hooks
+from ..data.seeding import reseed
+from ..lifecycle.trial import Plan
+from ..patching import callers
+from .registration import SCOPE
+
+TRIAL_HOOK = 'MMTrainhooksTrial'
+# Sections whose hooks and metrics write files, and the keys that say where.
+_WRITERS = ('default_hooks', 'custom_hooks', 'checkpoint_config', 'evaluation', 'val_evaluator',
+            'visualizer')
+_OUTPUT_KEYS = ('out_dir', 'output_dir', 'save_dir', 'log_dir', 'work_dir', 'tmpdir',
+                'jsonfile_prefix', 'outfile_prefix', 'pklfile_prefix', 'submission_prefix')
+# Any other path there that leads into the real work dir is an output too, except for these.
+_INPUT_KEYS = ('ann_file', 'data_root')
+_INPUT_SUFFIXES = ('.pth', '.pt', '.py')
+# The trial's own AutoResumeHook replaces two; the rest end runs or share memory with real jobs.
+_NEVER_IN_A_TRIAL = {'AutoResumeHook', 'SamplerSkipIterationHook', 'HangWatchdogHook',
+                     'RuntimeProfiler', 'RuntimeProfilerV2', 'DataCacheOperator'}
+
+
+def write(plan: Plan) -> Path:
+    path = Path(plan.folder, f'{Path(plan.config).stem}.py')
+    # No import statement, which MMEngine would take for its other style of config.
+    path.write_text(f"globals().update(__import__('{__name__}', fromlist=['settings'])"
+                    f'.settings({ascii(plan.folder)}))\n')
+    return path
+
+
+def is_work_dir_flag(flag: str) -> bool:
+    """argparse also takes any unambiguous beginning."""
+    return len(flag) > len('--wor') and any(
+        name.startswith(flag) for name in ('--work-dir', '--work_dir', '--workdir'))
+
+
+def settings(folder: str) -> dict[str, Any]:
+    plan = Plan.read(folder)
+    _check_arguments(plan, sys.argv[1:])
+    packages = (frame.f_globals.get('__name__', '').partition('.')[0] for frame in callers())
+    loader = next(package for package in packages if package in ('mmengine', 'mmcv'))
+    stack = importlib.import_module(
+        f'{__package__}.{"engine" if loader == "mmengine" else "legacy"}.verify_and_replay')
+    cfg = stack.load(plan.config, _parse_options(plan.cfg_options, stack.DictAction))
+    work_dirs = [*plan.real_work_dirs,
+                 cfg.get('work_dir') or os.path.join('work_dirs', Path(plan.config).stem)]
+    # With work_dir='.', every path in the project would count as an output.
+    real = [folder for folder in work_dirs if not _is_inside(os.curdir, folder)]
+    for section in cfg.keys() & _WRITERS:
+        cfg[section] = _redirected(cfg[section], plan.work_dir / 'outputs', real)
+    cfg['work_dir'] = str(plan.work_dir)
+    stack.isolate(cfg, plan)
+    cfg['custom_hooks'] = _hooks(cfg, plan)
+    stack.register(plan.task)
+    # A run without a seed draws one from these. It thereby gets the same in each trial, and
+    # another in the launch that resumes, as it would in earnest.
+    reseed(plan.details.get('launch_key', ''))
+    return cfg
+
+
+def _check_arguments(plan: Plan, words: Sequence[str]) -> None:
+    """A shell script may have added a work dir. Trainers write there before any hook exists."""
+    for word, following in itertools.zip_longest(words, words[1:], fillvalue=''):
+        flag, equals, value = word.partition('=')
+        value = value if equals else following
+        if (is_work_dir_flag(flag) or (flag == 'work_dir' and equals)) and not plan.holds(value):
+            plan.refuse(f'the training command sets the work dir to {value} by itself; give the '
+                        'python or torchrun command that it runs')
+
+
+def _parse_options(words: Sequence[str], action: Any) -> dict[str, Any]:
+    parser = argparse.ArgumentParser()
+    parser.add_argument('options', nargs='*', action=action)
+    return parser.parse_args(words).options or {}
+
+
+def _redirected(value: Any, scratch: Path, real: list[str], key: Any = None) -> Any:
+    if isinstance(value, dict):
+        return {name: _redirected(item, scratch, real, name) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)(_redirected(item, scratch, real) for item in value)
+    if key == 'resume_from':  # MMCV 1.x's EMA hooks resume by themselves
+        return None
+    if isinstance(value, (str, Path)) and (key in _OUTPUT_KEYS or (
+            Path(value).suffix not in _INPUT_SUFFIXES and key not in _INPUT_KEYS
+            and any(_is_inside(value, folder) for folder in real))):
+        scratch.mkdir(parents=True, exist_ok=True)
+        return str(scratch / Path(value).name)
+    return value
+
+
+def _is_inside(path: str | Path, folder: str | Path) -> bool:
+    absolute = Path(os.path.realpath(path))
+    return Path(os.path.realpath(folder)) in (absolute, *absolute.parents)
+
+
+def _hooks(cfg: dict[str, Any], plan: Plan) -> list[dict[str, Any]]:
+    def name(entry: dict[str, Any]) -> str:
+        return str(entry.get('type')).rpartition('.')[2]
+
+    entries = list(cfg.get('custom_hooks') or ())
+    trial: dict[str, Any] = {'type': TRIAL_HOOK, 'folder': plan.folder}
+    if plan.task == 'replay':
+        ours = {hook.__name__ for hook in hooks.PUBLIC}
+        return [trial, *(entry for entry in entries if name(entry) not in ours)]
+    own = next((entry for entry in entries if name(entry) == 'AutoResumeHook'), None)
+    return [{**trial, 'compiled': bool(cfg.get('compile')), 'had_hook': own is not None},
+            {'type': f'{SCOPE}.AutoResumeHook', 'exact': (own or {}).get('exact', True),
+             'save_every': None, 'exit_code': 0},
+            *(entry for entry in entries if name(entry) not in _NEVER_IN_A_TRIAL)]

@@ -1,0 +1,164 @@
+"""`mm-trainhooks verify` finds each way of not resuming exactly, and touches nothing real."""
+import sys
+
+import pytest
+
+from harness import STACK, planted
+from harness.project import Project, fork_trials
+from mm_trainhooks import cli
+
+
+@pytest.fixture(autouse=True)
+def _forked(monkeypatch):
+    fork_trials(monkeypatch)
+
+
+def test_a_healthy_run_without_a_seed_resumes_exactly(tmp_path, capfd, loop):
+    project = Project(tmp_path, loop=loop, seed=None, workers=2, samples=16, validate=True,
+                      ema=STACK == 'engine', net='harness.planted.WithStem',
+                      dataset='harness.planted.Piped')
+    output = project.verify(capfd)
+    assert 'toy config.py resumes exactly' in output
+    assert 'Resuming after iteration 3' in output
+    assert 'Note' not in output
+    assert not project.work_dir.exists()
+
+
+def test_our_other_hooks_raise_no_false_alarm(tmp_path, capfd):
+    hooks = [dict(type=name) for name in ('AutoResumeHook', 'GradChecker', 'IterationTimer',
+                                          'InformationWriter', 'PrefetchHook', 'HangWatchdogHook')]
+    hooks.append(dict(type='RuntimeProfiler', interrupt=True))
+    output = Project(tmp_path, hooks=hooks, dataset='harness.planted.Piped').verify(capfd)
+    assert output.endswith('to the bit, in all 6 iterations.\n')
+
+
+@pytest.mark.parametrize('workers', [0, 2])
+def test_a_transform_with_a_hidden_counter(tmp_path, capfd, workers):
+    project = Project(tmp_path, dataset='harness.planted.Counting', workers=workers)
+    output = project.verify(capfd, expect=1)
+    assert 'The resumed run differs, first in iteration 4.\nSource: augmentation.' in output
+    assert '  EveryFifth (pipeline[1][1]) gave another result' in output
+    assert 'without a stop' not in output
+
+
+def test_a_transform_with_its_own_generator(tmp_path, capfd):
+    output = Project(tmp_path, dataset='harness.planted.Unseeded').verify(capfd, expect=1)
+    assert 'even without a stop, first in iteration 1.\nSource: augmentation.' in output
+    assert '  OwnGenerator (pipeline[1][1]) gave' in output
+
+
+def test_a_module_with_an_unsaved_memory(tmp_path, capfd):
+    output = Project(tmp_path, net='harness.planted.Temporal').verify(capfd, expect=1)
+    assert 'The resumed run differs, first in iteration 4.\nSource: model state.' in output
+    assert 'net.stem (Stem) computed another result' in output
+    assert 'does not hold: net.stem.previous.\n' in output
+
+
+def test_a_memory_in_a_buffer_is_exact_and_an_idle_counter_earns_a_note(tmp_path, capfd):
+    output = Project(tmp_path, net='harness.planted.TemporalWithBuffer', hooks=[]).verify(capfd)
+    assert 'resumes exactly' in output
+    assert 'does not hold net.stem.steps. ' in output
+    assert 'has no AutoResumeHook' in output
+
+
+def test_sample_order(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr('harness.toy.ShufflesAnyhow', planted.ShufflesAnyhow, raising=False)
+    output = Project(tmp_path, sampler='ShufflesAnyhow').verify(capfd, expect=1)
+    assert 'Source: sample order.' in output
+    assert 'The run itself warned: Not bit-exact: the sampler' in output
+
+
+def test_a_learning_rate_from_a_hook_that_saves_nothing(tmp_path, capfd):
+    project = Project(tmp_path, hooks=[dict(type='AutoResumeHook'), dict(type='OwnDecay')])
+    output = project.verify(capfd, expect=1)
+    assert 'The resumed run differs, first in iteration 4.\nSource: learning rate.' in output
+    assert '0.025 in one run, 0.1 in the resumed one' in output
+    assert 'does not hold: OwnDecay.calls.' in output
+
+
+@pytest.mark.parametrize('net, where', [('NoisyForward', 'net.stem (Stem) computed'),
+                                        ('NoisyBackward', 'arose in the backward pass')])
+def test_kernels_that_are_not_deterministic(tmp_path, capfd, net, where):
+    output = Project(tmp_path, net=f'harness.planted.{net}').verify(capfd, expect=1)
+    assert 'without a stop, first in iteration 1.\nSource: kernels that are not det' in output
+    assert where in output
+    assert 'The stop added no difference' in output
+
+
+def test_an_unsaved_memory_is_named_behind_noisy_kernels(tmp_path, capfd):
+    output = Project(tmp_path, net='harness.planted.NoisyTemporal').verify(capfd, expect=1)
+    assert 'Source: kernels' in output
+    assert 'does not hold net.stem.previous. ' in output
+
+
+def test_two_ranks(tmp_path, capfd):
+    project = Project(tmp_path, ranks=2, dataset='harness.planted.CountingOnRank1')
+    output = project.verify(capfd, *project.own_command('--launcher', 'pytorch'), expect=1)
+    assert 'The resumed run differs, first in iteration 5 on rank 1.' in output
+    assert 'EveryFifth' in output
+
+
+def test_a_hidden_counter_is_found_behind_noisy_kernels(tmp_path, capfd):
+    output = Project(tmp_path, net='harness.planted.NoisyBackward',
+                     dataset='harness.planted.Counting').verify(capfd, expect=1)
+    assert 'Source: kernels' in output
+    assert 'EveryFifth' in output
+
+
+def test_accumulation_can_leave_no_point_to_stop_at(tmp_path, capfd):
+    assert 'raise --iters' in Project(tmp_path, accumulate=8).verify(capfd, expect=2)
+
+
+def test_the_real_run_and_its_slurm_job_are_left_alone(tmp_path, capfd, monkeypatch):
+    project = Project(tmp_path, stock_checkpoints=2, hooks=[
+        dict(type='AutoResumeHook', out_dir=str(tmp_path / 'work/saves'), time_limit='1h'),
+        dict(type='Diary', file=str(tmp_path / 'work/diary.txt'))])
+    project.launch(at={17: 'SIGTERM'}, expect=75)
+    before = project.files()
+    scontrol = tmp_path / 'bin/scontrol'
+    scontrol.parent.mkdir()
+    scontrol.write_text('#!/bin/sh\ntouch "$0.called"\n')
+    scontrol.chmod(0o755)
+    monkeypatch.setenv('PATH', str(scontrol.parent), prepend=':')
+    monkeypatch.setenv('SLURM_JOB_ID', '42')
+    resume, stock_hook = (('--resume', 'default_hooks.checkpoint') if STACK == 'engine'
+                          else ('--resume-from', 'checkpoint_config'))
+    output = project.verify(capfd, '--keep', tmp_path / 'kept é', *project.own_command(
+        '--work-dir', project.work_dir, resume, project.work_dir / 'saves/latest_iter.pth',
+        '--cfg-options', f'{stock_hook}.out_dir={project.work_dir}/stock',
+        f'work_dir={project.work_dir}'))
+    assert 'resumes exactly' in output
+    assert project.files() == before
+    assert not scontrol.with_suffix('.called').exists()
+    assert 'Resuming at iteration 3' in (tmp_path / 'kept é/interrupted/output.log').read_text()
+
+
+def test_a_script_that_adds_the_real_work_dir_is_stopped_before_it_writes(tmp_path, capfd,
+                                                                         monkeypatch):
+    project = Project(tmp_path)
+    execute = cli.trial.execute
+    monkeypatch.setattr(cli.trial, 'execute', lambda words, *rest: execute(
+        [*words, f'--work-dir={project.work_dir}'], *rest))
+    assert f'sets the work dir to {project.work_dir}' in project.verify(capfd, expect=2)
+    assert not project.work_dir.exists()
+
+
+@pytest.mark.parametrize('flags, message', [
+    (['--iters', '1'], '--iters 1 leaves no room'),
+    (['--cfg-options', 'lr'], "'lr' is not KEY=VALUE"),
+    (['--keep', '{folder}'], 'is not an empty folder'),
+    (['--', sys.executable, 'train.py'], 'must name the config'),
+    (['--', '{folder}/absent', '{config}'], 'could not be started'),
+    (['--', 'true', '{config}'], 'ended without running'),
+    (['--', 'sh', '-c', 'echo no such dataset; exit 3', '{config}'], 'with 3:\nno such dataset'),
+])
+def test_bad_input(tmp_path, capfd, flags, message):
+    project = Project(tmp_path)
+    flags = [flag.format(folder=tmp_path, config=project.config) for flag in flags]
+    assert message in project.verify(capfd, *flags, expect=2)
+
+
+@pytest.mark.skipif(STACK != 'legacy', reason='MMEngine has a command of ours')
+def test_mmcv_1_needs_the_command(tmp_path, capfd):
+    assert cli.main(['verify', str(Project(tmp_path).config)]) == 2
+    assert '-- python tools/train.py' in capfd.readouterr().err

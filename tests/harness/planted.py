@@ -1,0 +1,256 @@
+"""Faults for `verify` and `replay` to find. Those for `replay` lie in wait for one sample."""
+import importlib
+import os
+import random
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from . import toy
+from .options import STACK
+
+_stack = importlib.import_module('mmengine.hooks' if STACK == 'engine' else 'mmcv.runner')
+_HOOKS = importlib.import_module('mmengine.registry').HOOKS if STACK == 'engine' else _stack.HOOKS
+_REENTRANT = {} if torch.__version__.startswith('1.') else {'use_reentrant': True}
+ODD_SAMPLE = 7
+
+
+class Jitter:
+    def __call__(self, sample):
+        return {**sample, 'x': sample['x'] + 0.01 * np.random.rand()}
+
+
+class EveryFifth:
+    count = 0
+
+    def __call__(self, sample):
+        self.count += 1
+        return {**sample, 'x': -sample['x']} if self.count % 5 == 0 else sample
+
+
+class OwnGenerator:
+    def __call__(self, sample):
+        return {**sample, 'x': sample['x'] + np.random.default_rng().random()}
+
+
+class Compose:
+    def __init__(self, *transforms):
+        self.transforms = list(transforms)
+
+    def __call__(self, sample):
+        for transform in self.transforms:
+            sample = transform(sample)
+        return sample
+
+
+class Piped(toy.Samples):
+    middle = Jitter
+
+    def __init__(self, size, training=True):
+        super().__init__(size, training)
+        self.pipeline = Compose(Jitter(), Compose(Jitter(), self.middle()), Jitter())
+
+    def get_data_info(self, index):
+        return {'lidar_points': {'lidar_path': f'velodyne/{index:06d}.bin'}}
+
+    def __getitem__(self, index):
+        return self.pipeline(super().__getitem__(index))
+
+
+class Counting(Piped):
+    middle = EveryFifth
+
+
+class CountingOnRank1(Piped):
+    @staticmethod
+    def middle():
+        return EveryFifth() if os.environ['RANK'] == '1' else Jitter()
+
+
+class Unseeded(Piped):
+    middle = OwnGenerator
+
+
+class Load:
+    def __call__(self, sample):
+        if sample['index'] == ODD_SAMPLE and not os.environ.get('FILE_IS_REPAIRED'):
+            raise ValueError('cannot reshape array of size 0')
+        return sample
+
+
+class Unreadable(Piped):
+    middle = Load
+
+
+class Marked(toy.Samples):
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        if index == ODD_SAMPLE:
+            sample['x'][0] = -100
+        return sample
+
+
+class HoldsNan(toy.Samples):
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        if index == ODD_SAMPLE:
+            sample['x'][0] = float('nan')
+        return sample
+
+
+class ShufflesAnyhow(toy.Remembering):
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(self.size), self.size))
+
+
+class WithStem(toy.Net):
+    """Has a masked softmax, whose infinities are no fault, and a cache, which is none either."""
+
+    def __init__(self):
+        super().__init__()
+        self.mask = Mask()
+        self.gate = Gate()
+        self.embed = nn.Linear(8, 8)
+        self.stem = self.Stem()
+
+    def forward(self, x, y):
+        return super().forward(self.stem(self.gate(self.embed(x), self.mask(x)), raw=x), y)
+
+    class Stem(nn.Module):
+        def forward(self, features, raw):
+            return features
+
+
+class Mask(nn.Module):
+    cache = None
+
+    def forward(self, x):
+        if self.cache is None:
+            self.cache = self.build(x)
+        return self.cache
+
+    def build(self, x):
+        return torch.ones(x.shape[1]).index_fill(0, torch.tensor([1]), 0).log()
+
+
+class Gate(nn.Module):
+    def forward(self, features, mask):
+        return features * (features.tanh() + mask).softmax(1)
+
+
+class Temporal(WithStem):
+    class Stem(nn.Module):
+        previous = None
+
+        def forward(self, features, raw):
+            fused = features if self.previous is None else features + self.previous
+            self.previous = features.detach()
+            return fused
+
+
+class TemporalWithBuffer(WithStem):
+    class Stem(Temporal.Stem):
+        def __init__(self):
+            super().__init__()
+            self.steps = 0
+            self.register_buffer('memory', torch.zeros(4, 8))
+
+        def forward(self, features, raw):
+            self.steps += 1
+            fused, self.memory = features + self.memory, features.detach()
+            return fused
+
+
+def _rounding_error():
+    return 1 + 1e-4 * random.SystemRandom().random()
+
+
+class NoisyForward(WithStem):
+    class Stem(nn.Module):
+        def forward(self, features, raw):
+            return features * _rounding_error()
+
+
+class NoisyBackward(WithStem):
+    class Stem(nn.Module):
+        def forward(self, features, raw):
+            features.register_hook(lambda gradient: gradient * _rounding_error())
+            return features
+
+
+class NoisyTemporal(WithStem):
+    class Stem(Temporal.Stem):
+        def forward(self, features, raw):
+            return super().forward(features, raw) * _rounding_error()
+
+
+@_HOOKS.register_module(force=True)
+class Diary(_stack.Hook):
+    def __init__(self, file):
+        self.file = file
+
+    def before_train_iter(self, runner, **_):
+        with open(self.file, 'a') as diary:
+            diary.write(f'{runner.iter}\n')
+
+
+@_HOOKS.register_module(force=True)
+class OwnDecay(_stack.Hook):
+    def __init__(self):
+        self.calls = 0
+
+    def before_train_iter(self, runner, **_):
+        self.calls += 1
+        optimizer = runner.optim_wrapper if STACK == 'engine' else runner.optimizer
+        optimizer.param_groups[0]['lr'] = 0.1 / self.calls
+
+
+class LogOfNegative(WithStem):
+    class Stem(nn.Module):
+        def forward(self, features, raw):
+            shifted = raw + 50
+            logarithm = shifted.log()
+            return features + logarithm
+
+
+class SqrtAtZero(WithStem):
+    class Stem(nn.Module):
+        def forward(self, features, raw):
+            energy = features.square() * (raw > -50)
+            norm = energy.sqrt()
+            return features + norm
+
+
+class Overflow(WithStem):
+    class Stem(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Linear(8, 8, bias=False).requires_grad_(False)
+            nn.init.constant_(self.scale.weight, 1e37)
+
+        def forward(self, features, raw):
+            return features + 1e-38 * self.scale(raw)
+
+
+class ByChance(WithStem):
+    """Fails only if all three generators are where they were."""
+
+    class Stem(nn.Module):
+        def forward(self, features, raw):
+            draw = random.random() + np.random.rand() + torch.rand(()).item()
+            if raw.min() < -50:
+                raise ArithmeticError(f'drew {draw}')
+            return features
+
+
+class Recomputed(SqrtAtZero):
+    def forward(self, x, y):
+        features = checkpoint(self.stem, self.embed(x), x, **_REENTRANT)
+        return toy.Net.forward(self, features, y)
+
+
+class InPlace(WithStem):
+    def forward(self, x, y):
+        return super().forward(x.add_(50).log_(), y)
