@@ -8,13 +8,19 @@ from typing import Any, Callable
 
 from torch.optim import Optimizer
 
-from ..patching import Patches
+from ..patching import Patches, class_names
 from ..run import Listener, Run, Step
 from .taps import SKIP, tap
 
 PARTS = ('to_device', 'forward', 'loss', 'backward', 'optimizer')
 _IN_STEP = frozenset(('step', *PARTS))
 _HOOK_POINTS = ('after_data_to_device', 'after_forward', 'after_parse_loss', 'after_backward')
+
+
+def scaler_of(owner: Any) -> Any:
+    """The GradScaler of an optimizer wrapper or hook, if it has one that is on."""
+    return next((value for value in vars(owner).values()
+                 if 'GradScaler' in class_names(value) and value.is_enabled()), None)
 
 
 class GradientWatcher(ABC):
@@ -42,6 +48,7 @@ class StepProbe(Listener):
         # Of this step: what the model returned, and the totals that are differentiated.
         self.terms: list[Any] = []
         self.totals: list[Any] = []
+        self.clips_by_norm = False
         self._run: Any = run
         self._patches = Patches()
         self._attached = False

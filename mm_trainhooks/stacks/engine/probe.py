@@ -5,7 +5,7 @@ from typing import Any
 
 from mmengine.model import BaseModel, MMDistributedDataParallel
 
-from ...diagnosis.probe import StepProbe
+from ...diagnosis.probe import StepProbe, scaler_of
 from ...run import Run, Step
 from . import internals
 
@@ -23,7 +23,8 @@ class EngineProbe(StepProbe):
             self._attach_to(wrapper)
 
     def _attach_to(self, wrapper: Any) -> None:
-        optimizer, scaler = wrapper.optimizer, getattr(wrapper, 'loss_scaler', None)
+        optimizer, scaler = wrapper.optimizer, scaler_of(wrapper)
+        self.clips_by_norm |= getattr(wrapper, 'grad_name', None) == 'grad_norm'
 
         def backward_begins(loss: Any = None, *args: Any, **kwargs: Any) -> bool:
             if not self._in_step:

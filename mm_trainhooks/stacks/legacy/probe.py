@@ -6,7 +6,7 @@ from typing import Any
 from mmcv.runner import OptimizerHook
 from torch.optim import Optimizer
 
-from ...diagnosis.probe import StepProbe
+from ...diagnosis.probe import StepProbe, scaler_of
 from ...run import Run, Step
 
 
@@ -38,7 +38,8 @@ class LegacyProbe(StepProbe):
             self.totals.append(step.outputs['loss'])
 
     def _attach_to(self, hook: Any) -> None:
-        run, scaler = self._run, getattr(hook, 'loss_scaler', None)
+        run, scaler = self._run, scaler_of(hook)
+        self.clips_by_norm |= getattr(hook, 'grad_clip', None) is not None
 
         def begins(*args: Any, **kwargs: Any) -> bool:
             if run.step is None or run.phase != 'hooks':
