@@ -299,7 +299,7 @@ def test_nothing_else_waits_for_the_gpu(tmp_path):
 def test_sparse_and_half_precision_gradients():
     table, half = torch.nn.Embedding(5, 4, sparse=True), torch.nn.Parameter(torch.ones(4).half())
     # No backward here: once autograd has started its threads, jobs cannot be forked.
-    table.weight.grad = torch.sparse_coo_tensor([[1, 1]], torch.ones(2, 4), (5, 4))
+    table.weight.grad = (2 * torch.eye(5)[:, 1:2].expand(5, 4)).to_sparse(1)
     half.grad = torch.full_like(half, 60000)
     reading = gradient_norms.read(torch.optim.SGD([table.weight, half], lr=1), [], None)
     assert gradient_norms.look_closer(reading) == []

@@ -146,8 +146,12 @@ def test_compiled_train_step_is_not_compiled_again_and_again(tmp_path):
     def prepare(runner):
         runner.model.train_step = torch.compile(runner.model.train_step, backend=backend)
 
-    job = Job(tmp_path, **SHORT, validate=False, net='harness.faults.Plain')
-    job.launch(drive=probed(prepare=prepare))
+    # torch 2.1 cannot compile SGD with momentum.
+    job = Job(tmp_path, **SHORT, validate=False, net='harness.faults.Plain',
+              hooks=[dict(type='GradChecker')],
+              config={'param_scheduler': None, 'optim_wrapper.optimizer.momentum': 0})
+    log = job.launch(drive=probed(prepare=prepare)).log
+    assert 'grad_norm' in log and 'GradChecker:' not in log
     assert parts(job) == [list(PARTS)] * 12
     graphs = job.events('compiled')
     assert any('cross_entropy' in graph['calls'] for graph in graphs)
