@@ -140,11 +140,10 @@ class EngineState(StackState):
     def _hub_state(self) -> dict[str, Any]:
         hub = self._runner.message_hub
         kept = internals.resumed_keys(hub)
-        window = history.longest_window(self._runner)
         info = {key: value for key, value in hub.runtime_info.items()
                 if kept.get(key) and key not in _LAUNCH_INFO}
         common.relocate_paths(info, None)
-        scalars = {key: history.pack(buffer, window)
+        scalars = {key: history.pack(buffer, history.longest_window(self._runner, key))
                    for key, buffer in hub.log_scalars.items() if kept.get(key)}
         return {'log_scalars': scalars, 'runtime_info': info,
                 'resumed_keys': dict.fromkeys((*scalars, *info), True)}
