@@ -101,7 +101,8 @@ def test_a_stock_checkpoint_in_mid_accumulation_is_passed_over(tmp_path):
 
 
 @pytest.mark.parametrize('every, resumed_at', [('epoch', 12), (17, 17)])
-@pytest.mark.parametrize('hooks, resume', [([dict(type='AutoResumeHook')], None), (SKIP_HOOK, True)])
+@pytest.mark.parametrize('hooks, resume',
+                         [([dict(type='AutoResumeHook')], None), (SKIP_HOOK, True)])
 def test_a_run_without_the_plugin_is_adopted_at_the_right_batch(tmp_path, loop, hooks, resume,
                                                                 every, resumed_at):
     job = Job(tmp_path, loop=loop, stock_checkpoints=every)

@@ -84,7 +84,7 @@ def test_flexible_runner_is_refused_by_name(tmp_path):
     def drive(runner, train):
         FlexibleRunner.from_cfg(runner.cfg).train()
 
-    job = Job(tmp_path, config=dict(experiment_name='flexible'))
+    job = Job(tmp_path, config=dict(experiment_name='flexible', env_cfg={}))
     assert 'does not support FlexibleRunner' in job.launch(drive=drive, expect=1).log
     assert not job.steps
 

@@ -246,4 +246,4 @@ def train(options, work_dir):
     else:
         run()
     toy.record('result', iter=runner.iter, weights=toy.digest(model.state_dict().values()),
-               best=runner.meta.get('hook_msgs', {}).get('best_score'))
+               best=None if runner.rank else runner.meta.get('hook_msgs', {}).get('best_score'))

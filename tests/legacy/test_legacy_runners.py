@@ -24,7 +24,6 @@ class InSequences:
     """An endless batch sampler in which each slot walks through scenes, as StreamPETR's does."""
 
     def __init__(self, dataset, seed):
-        self.sampler = self
         self.size, self.slots = len(dataset), [[] for _ in range(4)]
 
     def __len__(self):

@@ -24,7 +24,7 @@ from ...patching import class_names
 from ...run import Checkpoint, Position
 from .. import cancellable, common
 from ..driver import CallHooks, Driver, LeaveLoop, Paused
-from . import internals
+from . import internals, unfinished
 from .launch import Launch
 from .services import IMPLEMENTATIONS
 from .state import LegacyState, read_checkpoint
@@ -317,10 +317,7 @@ class LegacyRun(Driver):
             return stock_evaluate(runner)
         mid_iteration = self.stage == 'after_train_iter'
         if mid_iteration:
-            self.pending_evaluation = {
-                'hook': self.evaluators.index(hook), 'inner_iter': runner.inner_iter,
-                'outputs': {key: value for key, value in runner.outputs.items()
-                            if key in ('log_vars', 'num_samples')}}
+            self.pending_evaluation = unfinished.describe(self, hook)
         self.begin_validation(save=mid_iteration)
         result = stock_evaluate(runner)
         self.pending_evaluation = None
@@ -331,7 +328,8 @@ class LegacyRun(Driver):
     def _validate_now(self) -> None:
         runner, pending = self.runner, self.pending_evaluation
         if pending is not None and pending['hook'] < len(self.evaluators):
-            self._finish_iteration(self.evaluators[pending['hook']], pending)
+            unfinished.finish(self, pending)
+            self._sync_counters()
         elif self.by_epoch and self.position.inner_iter:
             return  # it comes by itself, with the end-of-epoch hooks
         elif self.by_epoch:
@@ -341,16 +339,6 @@ class LegacyRun(Driver):
                     runner.val(loader)
             self._calls_to_skip = skipped
         self.validation_pending, self.pending_evaluation = False, None
-
-    def _finish_iteration(self, evaluator: Any, pending: dict[str, Any]) -> None:
-        """Call the rest of after_train_iter, from the hook that was stopped in its evaluation."""
-        runner = self.runner
-        runner.mode, runner.data_loader, runner.outputs = 'train', self.loader, pending['outputs']
-        internals.set_counters(runner, self.position.iter - 1, inner_iter=pending['inner_iter'])
-        internals.refresh_eval_interval(evaluator, runner)
-        for hook in self.hooks[self.hooks.index(evaluator):]:
-            self.call('after_train_iter', functools.partial(hook.after_train_iter, runner))
-        self._sync_counters()
 
     def _stock_save(self, stock_save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         runner, stamped = self.runner, {}  # type: ignore[var-annotated]
