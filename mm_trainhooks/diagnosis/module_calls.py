@@ -6,6 +6,7 @@ such as a head's `loss` or `forward_train`.
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-TORCH_PLUMBING = torch.nn.Module.parameters.__code__.co_filename
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 def describe_module(name: str, module: torch.nn.Module) -> str:
@@ -67,8 +68,8 @@ class CallTracer:
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
-        if (code.co_varnames[:1] != ('self',) or code.co_filename == TORCH_PLUMBING
-                or code.co_flags & inspect.CO_GENERATOR
+        if (code.co_varnames[:1] != ('self',) or code.co_flags & inspect.CO_GENERATOR
+                or (code.co_filename.startswith(_TORCH) and code.co_name != 'forward')
                 or (code.co_name.startswith('__') and code.co_name != '__call__')):
             return None
         known = self._modules.get(id(frame.f_locals.get('self')))

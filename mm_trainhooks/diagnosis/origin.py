@@ -68,14 +68,19 @@ class Line(NamedTuple):
     tensors: dict[str, Range]  # the local ones, before it ran
 
 
+class _Bad(NamedTuple):
+    tensor: torch.Tensor
+    level: int
+
+
 @dataclass
 class _Progress:
     inputs: dict[str, Range]
-    level: int  # the worst that came in, as an argument or from a call inside
+    arguments: list[_Bad]
     earlier_origins: int
-    consumed: list[Origin]  # those whose results are among its arguments
+    known: list[_Bad]  # which came in, as arguments or from calls inside, or are accounted for
     line: Line | None = None
-    first_line_with: dict[int, Line | None] = field(default_factory=dict)
+    locals: dict[int, tuple[_Bad, Line | None]] = field(default_factory=dict)  # and who made them
 
 
 @dataclass(eq=False)
@@ -86,7 +91,7 @@ class Origin:
     results: dict[str, Range]
     operation: str | None = None  # of the backward pass
     incoming: dict[str, Range] = field(default_factory=dict)
-    tensors: list[Any] = field(default_factory=list)  # weak references to the bad results
+    bad: list[_Bad] = field(default_factory=list)
 
     @property
     def level(self) -> int:
@@ -129,13 +134,14 @@ class OriginFinder(CallTracer):
         self._progress: dict[Call, _Progress] = {}
         self._measured: dict[int, tuple[Any, Range]] = {}
         self._forward: list[Origin] = []
-        self._absorbed: set[Origin] = set()
+        self._absorbed: dict[int, _Bad] = {}  # went into a call whose results were finite
         self._backward: list[tuple[Any, Origin]] = []
         self._bad_edges: dict[Any, list[Any]] = {}  # has every node of the graph seen so far
 
     def origins(self, raised: bool) -> list[Origin]:
         """The first one, and where an infinity then became a NaN."""
-        found = [each for each in self._forward if each not in self._absorbed]
+        found = [origin for origin in self._forward
+                 if any(id(each.tensor) not in self._absorbed for each in origin.bad)]
         if self.bad_losses:
             found = found or self._forward
         elif not (raised and found):
@@ -147,12 +153,9 @@ class OriginFinder(CallTracer):
         tensors = dict(tensors_in(arguments))
         inputs = {name: self._measure(tensor) for name, tensor in tensors.items()}
         if call.caller is not None:
-            self._hand_over(call.caller, tensors, {f'passed on as {name}': each
-                                                   for name, each in inputs.items()})
-        consumed = [origin for origin in self._forward for made in origin.tensors
-                    if any(made() is tensor for tensor in tensors.values())]
-        self._progress[call] = _Progress(inputs, _worst(inputs.values()), len(self._forward),
-                                         consumed)
+            self._hand_over(call.caller, tensors, inputs, 'passed on as ')
+        bad = _bad(tensors, inputs)
+        self._progress[call] = _Progress(inputs, bad, len(self._forward), list(bad))
 
     def line(self, call: Call, frame: FrameType) -> None:
         progress = self._progress[call]
@@ -160,27 +163,31 @@ class OriginFinder(CallTracer):
                    if isinstance(value, torch.Tensor) and has_values(value)}
         ranges = {name: self._measure(tensor, again=False) for name, tensor in tensors.items()}
         self._watch_backward(call, tensors.values())
-        for each in ranges.values():
-            progress.first_line_with.setdefault(each.level, progress.line)
+        for each in _bad(tensors, ranges):
+            progress.locals.setdefault(id(each.tensor), (each, progress.line))
         progress.line = Line(progress.line.ordinal + 1 if progress.line else 1,
                              frame.f_code.co_filename, frame.f_lineno, ranges)
 
     def leave(self, call: Call, result: Any) -> None:
-        progress = self._progress[call]
         tensors = dict(tensors_in(result))
         if call.caller is None:  # train_step, whose other results are only logged
             tensors = {name: tensor for name, tensor in tensors.items() if 'loss' in name}
         ranges = {name: self._measure(tensor) for name, tensor in tensors.items()}
         self._hand_over(call, tensors, ranges)
-        level = _worst(ranges.values())
-        if tensors and level == FINITE:
+        progress, bad = self._progress.pop(call), _bad(tensors, ranges)
+        if tensors and not bad:
             del self._forward[progress.earlier_origins:]
-            self._absorbed.update(progress.consumed)
+            if any(tensor.is_floating_point() for tensor in tensors.values()):
+                self._absorbed.update({id(each.tensor): each for each in progress.arguments})
         if call.caller is None:
             self.bad_losses += [name for name, each in ranges.items() if each.level]
         else:
-            caller = self._progress[call.caller]
-            caller.level = max(caller.level, level)
+            self._progress[call.caller].known += bad
+
+    def _level(self, bad: Iterable[_Bad]) -> int:
+        """Infinities that a call has absorbed are a mask, and explain nothing after it."""
+        return max((each.level for each in bad
+                    if each.level == NAN or id(each.tensor) not in self._absorbed), default=FINITE)
 
     def _measure(self, tensor: torch.Tensor, again: bool = True) -> Range:
         """Locals are measured once. At a call they are measured again, for changes in place."""
@@ -189,18 +196,18 @@ class OriginFinder(CallTracer):
             known = self._measured[id(tensor)] = weakref.ref(tensor), Range.of(tensor)
         return known[1]
 
-    def _hand_over(self, call: Call, tensors: dict[str, torch.Tensor],
-                   ranges: dict[str, Range]) -> None:
+    def _hand_over(self, call: Call, tensors: dict[str, torch.Tensor], ranges: dict[str, Range],
+                   label: str = '') -> None:
         """These tensors leave the code of `call`, as its results or as arguments."""
-        progress = self._progress[call]
+        progress, bad = self._progress[call], _bad(tensors, ranges)
         self._watch_backward(call, tensors.values())
-        level = _worst(ranges.values())
-        if level > progress.level:
-            progress.level = level
-            self._forward.append(Origin(
-                call, progress.inputs, progress.first_line_with.get(level) or progress.line, ranges,
-                tensors=[weakref.ref(tensor) for tensor, each
-                         in zip(tensors.values(), ranges.values()) if each.level]))
+        level = self._level(bad)
+        if level > self._level(progress.known):
+            progress.known += bad
+            line = next((line for each, line in progress.locals.values()
+                         if line is not None and self._level([each]) == level), progress.line)
+            results = {label + name: each for name, each in ranges.items()}
+            self._forward.append(Origin(call, progress.inputs, line, results, bad=bad))
 
     def _watch_backward(self, call: Call, tensors: Iterable[torch.Tensor]) -> None:
         """Nodes of the graph that are new were made by the line that `call` has just run."""
@@ -240,6 +247,10 @@ class OriginFinder(CallTracer):
                 seen.add(node)
                 nodes += self._bad_edges.get(node, ())
         return False
+
+
+def _bad(tensors: dict[str, torch.Tensor], ranges: dict[str, Range]) -> list[_Bad]:
+    return [_Bad(tensors[name], each.level) for name, each in ranges.items() if each.level]
 
 
 def _gradients(ranges: Iterable[Range]) -> dict[str, Range]:

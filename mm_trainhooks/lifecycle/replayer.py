@@ -10,12 +10,14 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator
 
+import torch
+
 from ..checkpoints import objects, rank_state
 from ..checkpoints.weights import Mismatch, buffer_slots, name_some, nonfinite
 from ..data.datasets import DrawnIndices, forget_object_cursors, transforms
 from ..data.seeding import SeededBatch, reseed
 from ..diagnosis.contents import digest, leaves, tensors_in
-from ..diagnosis.module_calls import TORCH_PLUMBING, CallTracer, describe_module
+from ..diagnosis.module_calls import CallTracer, describe_module
 from ..diagnosis.origin import NAN, Breakpoint, Origin, OriginFinder, Range
 from ..patching import Patches
 from ..run import Checkpoint, Position, ResumeError, Run
@@ -24,7 +26,7 @@ from .trial import Trial
 
 # Where the failed run seeded no sample, a fault in an augmentation may take some draws to meet.
 _DRAWS_WITHOUT_SEEDS = 20
-_PLUMBING = (__file__, TORCH_PLUMBING)
+_PLUMBING = (__file__, torch.nn.modules.module.__file__)  # left out of tracebacks
 
 
 @dataclass

@@ -234,6 +234,14 @@ class Overflow(WithStem):
             return features + 1e-38 * self.scale(raw)
 
 
+class OverflowBesideMask(WithStem):
+    def forward(self, x, y):
+        mask = self.mask(x)
+        features = self.gate(self.embed(x), mask)
+        weights = (-x).exp()
+        return toy.Net.forward(self, features * weights, y)
+
+
 class ByChance(WithStem):
     """Fails only if all three generators are where they were."""
 

@@ -1,10 +1,33 @@
-"""`verify` on the configs that only MMEngine has."""
+"""`verify` and `replay` on what only MMEngine has."""
 from pathlib import Path
 
 import pytest
+import torch
+from mmengine.optim import AmpOptimWrapper, OptimWrapper
+from mmengine.registry import OPTIM_WRAPPERS
 
 from harness.project import Project, fork_trials
 from mm_trainhooks import cli
+
+
+@OPTIM_WRAPPERS.register_module()
+class AlwaysOverflowing(AmpOptimWrapper):
+    """The stock constructor insists on a GPU."""
+
+    optim_context = OptimWrapper.optim_context
+
+    def __init__(self, **arguments):
+        OptimWrapper.__init__(self, **arguments)
+        self.loss_scaler = torch.amp.GradScaler('cpu', init_scale=float('inf'))
+        self._scale_update_param = None
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, 'GradScaler'), reason='no scaler for the CPU')
+def test_replay_does_not_blame_the_model_for_the_loss_scale(tmp_path, capfd, monkeypatch):
+    fork_trials(monkeypatch)
+    project = Project(tmp_path, config={'optim_wrapper.type': 'AlwaysOverflowing'})
+    project.launch(at={2: 'raise'}, expect=1)
+    assert 'the step runs through' in project.replay(capfd, expect=1)
 
 
 def test_digits_resumes_exactly(tmp_path, capfd, monkeypatch):
