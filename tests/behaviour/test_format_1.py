@@ -8,12 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from harness import STACK, Job
+from harness import STACK, Job, toy
 from mm_trainhooks.cli import main
 from mm_trainhooks.data.seeding import Seeds, derive
 
 STORED = Path(__file__).with_name('format_1') / STACK
 OPTIONS = dict(ranks=2, samples=96, ema=True, stock_checkpoints=None)
+
+
+def note_loaded_weights(runner, train):
+    runner.hooks[-1].before_train_iter = lambda runner, **_: toy.record(
+        'loaded', weights=toy.digest(runner.model.state_dict().values()))
+    train()
 
 
 def test_a_format_1_run_resumes_to_known_samples_noise_and_state(tmp_path, capsys):
@@ -22,15 +28,15 @@ def test_a_format_1_run_resumes_to_known_samples_noise_and_state(tmp_path, capsy
     assert main(['status', str(job.work_dir)]) == 0
     assert 'iteration 18 of 36' in capsys.readouterr().out
 
-    assert 'Not bit-exact' not in job.launch().log
+    assert 'Not bit-exact' not in job.launch(drive=note_loaded_weights).log
     for rank, expected in enumerate(json.loads((STORED / 'expected.json').read_text())):
         steps = job.events('step', rank)
         assert [step['indices'] for step in steps] == expected['indices']
         assert steps[0]['noise'] == expected['first_noise']
         assert "'steps': 19, 'epochs': 2" in steps[0]['counter']
         assert f"'rank': {rank}" in steps[0]['counter']
-        assert steps[-1]['loss'] == pytest.approx(expected['last_loss'], rel=1e-3)
-    assert job.result['best'] == pytest.approx(expected['best'], rel=1e-3)
+        assert job.events('loaded', rank)[0]['weights'] == expected['weights']
+        assert [step['lr'] for step in steps[:2]] == pytest.approx(expected['lr'])
     assert job.status['launches'] == 2
 
 

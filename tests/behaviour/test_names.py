@@ -48,10 +48,12 @@ def test_the_training_log_tells_of_a_clash_too(tmp_path):
 
 
 def test_every_name_of_the_contract_is_importable():
-    names = set('''AutoResumeHook SamplerSkipIterationHook SkipIterationSampler CheckpointSaver
-        InfiniteSkipIterationSampler SkipIterationBatchSampler EpochRunnerWithCancel GradChecker
-        IterBasedRunnerWithCancel CheckpointLoader HangWatchdogHook IterationTimer PrefetchHook
-        InformationWriter RuntimeProfiler RuntimeProfilerV2 DataCacheOperator'''.split())
+    names = {
+        'AutoResumeHook', 'SamplerSkipIterationHook', 'SkipIterationSampler', 'CheckpointSaver',
+        'InfiniteSkipIterationSampler', 'SkipIterationBatchSampler', 'EpochRunnerWithCancel',
+        'GradChecker', 'IterBasedRunnerWithCancel', 'CheckpointLoader', 'HangWatchdogHook',
+        'IterationTimer', 'PrefetchHook', 'InformationWriter', 'RuntimeProfiler',
+        'RuntimeProfilerV2', 'DataCacheOperator'}
     loops = {'EpochBasedTrainLoopWithCancel', 'IterBasedTrainLoopWithCancel'}
     assert set(mm_trainhooks.__all__) == (names | loops if stacks.has_engine() else names)
     if stacks.has_legacy():

@@ -238,7 +238,8 @@ def test_our_samplers_give_the_stock_order(monkeypatch, rank, shuffle):
 def test_our_samplers_in_a_config(tmp_path, loop):
     name = 'SkipIterationSampler' if loop == 'epoch' else 'InfiniteSkipIterationSampler'
     job = Job(tmp_path, loop=loop, sampler=dict(
-        sampler=dict(type=name), batch_sampler=dict(type='mm_trainhooks.SkipIterationBatchSampler')))
+        sampler=dict(type=name),
+        batch_sampler=dict(type='mm_trainhooks.SkipIterationBatchSampler')))
     job.launch(at={17: 'SIGTERM'}, expect=75)
     job.launch()
     job.assert_same_as_uninterrupted(sampler=None)

@@ -91,4 +91,4 @@ def test_dist_train_runs_two_ranks_on_the_cpu(tmp_path):
                    stdout=subprocess.DEVNULL, timeout=200,
                    env={**os.environ, 'PYTHON': sys.executable, 'PORT': str(free_port()),
                         'CUDA_VISIBLE_DEVICES': '', 'TOY_TRACE': os.devnull})
-    assert (job.status['state'], job.status['iter'], job.status['world_size']) == ('finished', 36, 2)
+    assert [job.status[key] for key in ('state', 'iter', 'world_size')] == ['finished', 36, 2]

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from harness import Job, toy
+from harness import Job, manual, toy
 from harness.actions import dawdle
 from harness.jobs import free_port, wait_for
 from mm_trainhooks.checkpoints import reading
 from mm_trainhooks.stopping import status
 
 pytestmark = pytest.mark.xdist_group('slurm')
-ROOT = Path(__file__).parents[2]
 
 
 class Slurm:
@@ -152,19 +151,22 @@ def test_an_array_restarts_one_task_only(slurm, tmp_path):
     assert (jobs[0].status['state'], jobs[0].status['launches']) == ('finished', 1)
 
 
-def test_the_sbatch_template_and_slurm_train_sh(slurm, tmp_path):
+def test_the_sbatch_template_and_slurm_train_sh(slurm, tmp_path, monkeypatch):
     def weights(name):
         final = reading.read(tmp_path / name / 'latest_iter.pth', {})
         return toy.digest(final['state_dict'].values())
 
-    config, shorter = ROOT / 'configs/digits.py', ('--cfg-options', 'train_cfg.max_epochs=6')
-    job_id = slurm('sbatch', '--parsable', '--ntasks=2', f'--output={tmp_path}/slurm.log',
-                   ROOT / 'tools/train.sbatch', config, '--work-dir', tmp_path / 'batch', *shorter)
-    wait_for(lambda: status.read(tmp_path / 'batch').get('checkpoint'), 200, 'a checkpoint')
+    monkeypatch.chdir(tmp_path)
+    command, = (block for block in manual.blocks(manual.ROOT / 'docs/clusters.md', 'bash')
+                if block.startswith('sbatch '))
+    job_id = slurm('bash', '-c', command, **manual.as_checkout(tmp_path)).split()[-1]
+    work_dir = tmp_path / 'work_dirs/on_slurm'
+    wait_for(lambda: status.read(work_dir).get('checkpoint'), 200, 'a checkpoint')
     slurm('scancel', '--signal=USR1', job_id)
     shown = slurm.wait(job_id)
     assert (shown['JobState'], shown['Restarts']) == ('COMPLETED', '1')
 
-    slurm(ROOT / 'tools/slurm_train.sh', 'main', 'a name', config, tmp_path / 'by hand', *shorter,
-          GPUS='2', GPUS_PER_NODE='0', CPUS_PER_TASK='1', MASTER_PORT=str(free_port()))
-    assert weights('batch') == weights('by hand')
+    slurm('tools/slurm_train.sh', 'main', 'a name', 'configs/digits.py', 'by hand', GPUS='2',
+          GPUS_PER_NODE='0', CPUS_PER_TASK='1', CUDA_VISIBLE_DEVICES='',
+          MASTER_PORT=str(free_port()))
+    assert weights(work_dir) == weights('by hand')

@@ -42,7 +42,8 @@ def test_the_batch_sampler_skips_over_any_sampler(drop_last):
     sampler = SkipIterationBatchSampler(range(22), 4, drop_last)
     sampler.skip_iter_at_epoch_x(2)
     stock = BatchSampler(range(22), 4, drop_last)
-    assert (list(sampler), list(sampler), len(sampler)) == (list(stock)[2:], list(stock), len(stock))
+    assert list(sampler) == list(stock)[2:]
+    assert (list(sampler), len(sampler)) == (list(stock), len(stock))
 
 
 def test_bad_arguments():
