@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import (
@@ -221,6 +222,7 @@ class Run(ABC):
         self.cancellable = False
         self.listeners: list[Listener] = []
         self._shared: dict[type, Any] = {}
+        self._holders: Counter[type] = Counter()
         self._handlers: dict[str, list[Callable[..., None]]] = {}
 
     # What each stack provides.
@@ -327,13 +329,26 @@ class Run(ABC):
             self._shared[kind] = instance = self.implementations.get(kind, kind)(self)
             if isinstance(instance, Listener):
                 self.listen(instance)
+        self._holders[kind] += 1
         return self._shared[kind]
+
+    def release(self, kind: type[Listener]) -> None:
+        """Undo one call of `shared`. A listener that nobody else has asked for is closed."""
+        self._holders[kind] -= 1
+        if not self._holders[kind]:
+            listener = self._shared.pop(kind)
+            self.unlisten(listener)
+            listener.on_close(self)
 
     def find(self, kind: type[T]) -> T | None:
         return self._shared.get(kind)
 
     def listen(self, listener: Listener) -> None:
         self.listeners.append(listener)
+        self._handlers = {}
+
+    def unlisten(self, listener: Listener) -> None:
+        self.listeners = [other for other in self.listeners if other is not listener]
         self._handlers = {}
 
     def emit(self, event: str, *args: Any) -> None:
