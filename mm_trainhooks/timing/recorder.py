@@ -68,7 +68,7 @@ class Recorder(Listener):
             'state': 'running', 'stack': run.stack, 'host': socket.gethostname(),
             'device': torch.cuda.get_device_name(run.device) if self._on_cuda else 'cpu',
             'world_size': run.ranks.size, 'cpus': _usable_cpus(),
-            'num_workers': loader.num_workers, 'pin_memory': bool(loader.pin_memory),
+            'num_workers': loader.num_workers,
             'persistent_workers': bool(loader.persistent_workers),
             'first_iter': run.position.iter, 'max_iters': run.max_iters}
         self._due = time.monotonic() + _FIRST_WRITE_SECONDS

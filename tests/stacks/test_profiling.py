@@ -1,0 +1,33 @@
+"""Real PointPillars is timed and profiled, down to the transforms of its pipeline."""
+import json
+
+from mm_trainhooks.timing.report.history import History
+
+
+def assert_understood(work_dir):
+    history = History(work_dir)
+    assert {'data', 'to_device', 'forward', 'loss', 'backward', 'optimizer'} <= set(history.means)
+    assert {'LoadPointsFromFile', 'ObjectSample'} <= set(dict(history.transforms))
+    assert any('conv' in name for name, _ in history.operators)
+    for path in work_dir.glob('profile/*/*.pt.trace.json'):
+        assert json.loads(path.read_text())
+
+
+def test_the_profile_command_on_a_torch_without_kineto(det3d, tmp_path):
+    log = det3d.run('-m', 'mm_trainhooks', 'profile', det3d.project / 'pointpillars.py',
+                    '--work-dir', tmp_path, STOP_AT='None')
+    assert 'built without its profiler' in log and 'of each step' in log
+    assert_understood(tmp_path)
+
+
+def test_the_hooks_in_the_training_script_of_mmcv_1(legacy, tmp_path):
+    config = tmp_path / 'profiled.py'
+    config.write_text(f"""_base_ = [{str(legacy.project / 'pointpillars_mmcv1.py')!r}]
+custom_hooks = [dict(type='IterationTimer'), dict(type='InformationWriter'),
+                dict(type='RuntimeProfiler', warm_up=1),
+                dict(type='RuntimeProfilerV2', wait=5, active=2, interrupt=True)]
+""")
+    log = legacy.run(legacy.tool('mmdet3d'), config, '--work-dir', tmp_path / 'work',
+                     '--no-validate', expect=75)
+    assert 'Backward profile of iteration 2' in log and 'Train [1/' in log
+    assert_understood(tmp_path / 'work')

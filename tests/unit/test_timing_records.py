@@ -1,0 +1,153 @@
+"""Timing files and what is made of them. timing_format_1 is a made-up run, and never changes."""
+import json
+import random
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import torch
+
+from mm_trainhooks import cli
+from mm_trainhooks.timing import records, series, stragglers
+from mm_trainhooks.timing.report.history import History
+from mm_trainhooks.timing.report.verdict import findings
+from mm_trainhooks.timing.timeline import DeviceTimeline
+
+
+@pytest.fixture
+def work_dir(tmp_path):
+    return shutil.copytree(Path(__file__).parent / 'timing_format_1', tmp_path / 'run')
+
+
+def edit(work_dir, old, new):
+    for path in (work_dir / 'timing').iterdir():
+        path.write_text(path.read_text().replace(old, new))
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ''
+        self.feed(path.read_text(encoding='utf-8'))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_format_1_is_read(work_dir):
+    history = History(work_dir)
+    (culprit, headline, advice), = findings(history)
+    assert (culprit, headline) == ('data', '60% of each step waits for data.')
+    assert advice == ('Raise `train_dataloader.num_workers` from 2 to 5. The slowest transform is '
+                      'LoadImage: 400 ms a sample, 80% of the loading.')
+    assert history.samples_per_second == pytest.approx(8)
+    assert history.wall == dict(training=6, saving=4, starting=16, repeated=2, stopped=86)
+
+
+@pytest.mark.parametrize('changes, advice', [
+    ({'"cpus": 16': '"cpus": 8'}, 'from 2 to 4; 5 would keep up, but a rank has only 4 CPUs'),
+    ({'"cpus": 16': '"cpus": 4'}, 'Ask for more CPUs'),
+    ({'"mmengine"': '"mmcv"'}, '`data.workers_per_gpu` from 2 to 5'),
+    ({'"epoch_start_wait": 0': '"epoch_start_wait": 2', 'workers": true': 'workers": false'},
+     'Set `train_dataloader.persistent_workers=True`')])
+def test_advice_fits_the_job(work_dir, changes, advice):
+    for old, new in changes.items():
+        edit(work_dir, old, new)
+    assert advice in findings(History(work_dir))[0].advice
+
+
+def test_the_page_has_its_plots_and_marks_the_stops(work_dir, tmp_path):
+    assert cli.main(['report', str(work_dir), '--out', str(tmp_path / 'new/é.html')]) == 0
+    page = Page(tmp_path / 'new/é.html')
+    assert page.tags.count('svg') == 2 and page.tags.count('polyline') == 2
+    for text in ('killed at iteration 4', 'suspended at iteration 6', 'not finite in iterations 3',
+                 'aten::mm', '1 on node1', 'training lost to restarts'):
+        assert text in page.text
+
+
+def test_names_stay_text(work_dir, capsys):
+    name = '"><script>alert(1)</script><img src=x onerror=alert(1)>\x1b[2J'
+    for old in ('"LoadImage"', '"aten::mm"', '"node1"', '"cpu"', '"suspended"'):
+        edit(work_dir, old, json.dumps(name))
+    assert cli.main(['report', str(work_dir)]) == 0
+    page = Page(work_dir / 'report.html')
+    assert not {'script', 'img', 'link'} & set(page.tags)
+    assert not {'src', 'href', 'onerror'} & page.attributes
+    assert page.text.count(name) >= 6 and '\x1b' not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize('old, new, message', [
+    ('"format": 1', '"format": 2', 'upgrade the package'),
+    ('"phases"', '"faces"', 'are damaged'),
+    ('{', '', 'has no timing records')])
+def test_files_that_cannot_be_used(work_dir, capsys, old, new, message):
+    edit(work_dir, old, new)
+    assert cli.main(['report', str(work_dir)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_profile_alone_makes_a_report(work_dir, capsys):
+    records.rank_path(work_dir, 0).unlink()
+    assert cli.main(['report', str(work_dir)]) == 0
+    assert 'aten::mm' in capsys.readouterr().out
+
+
+def test_a_million_iterations_stay_small_and_lose_nothing():
+    curve, most = series.Series(), 0
+    for launch in range(100):
+        for iteration in range(launch * 10**4 + 1, (launch + 1) * 10**4 + 1):
+            curve.add(launch, iteration, {'loss': iteration})
+        most = max(most, len(curve.points))
+        stored = json.loads(records.encode({'points': curve.points}))
+        curve = series.Series(stored['points'], curve.width)
+    assert series.MOST_POINTS / 2 < len(curve.points) <= most <= series.MOST_POINTS + 101
+    assert sum(point['sums']['loss'][1] for point in curve.points) == 10**6
+    assert all(series.mean(point, 'loss') == (point['first'] + point['last']) / 2
+               for point in curve.points)
+
+
+def test_a_rank_that_waits_inside_forward_is_not_taken_for_the_slow_one():
+    means = {0: dict(data=0.01, forward=0.31, backward=0.2),
+             1: dict(data=0.21, forward=0.1, backward=0.2)}
+    assert stragglers.find(means)[:2] == (1, 'data')
+    noise = random.Random(0)
+    assert stragglers.find({rank: {phase: seconds * noise.uniform(0.95, 1.05)
+                                   for phase, seconds in means[0].items()}
+                            for rank in range(64)}) is None
+
+
+def test_device_events_are_read_only_once_they_have_passed(monkeypatch):
+    """With a stand-in for torch.cuda.Event, whose device lags three steps behind the host."""
+    class Event:
+        made = queued = passed = 0
+
+        def __init__(self, enable_timing):
+            Event.made += 1
+
+        def record(self, stream):
+            self.at = Event.queued
+
+        def query(self):
+            return self.at <= Event.passed
+
+        def elapsed_time(self, end):
+            assert self.query() and end.query()
+            return end.at - self.at
+
+    monkeypatch.setattr(torch.cuda, 'Event', Event)
+    monkeypatch.setattr(torch.cuda, 'current_stream', lambda device: None)
+    timeline, steps = DeviceTimeline(None), []
+    for number in range(100):
+        for phase, milliseconds in (('data', 1), ('forward', 4), ('backward', 5)):
+            timeline.mark(phase)
+            Event.queued += milliseconds
+        timeline.end_step(keep=number > 0)
+        Event.passed = Event.queued - 30
+        steps += timeline.finished_steps()
+    assert steps == [dict(hooks=0, data=0.001, forward=0.004, backward=0.005)] * 96
+    assert Event.made < 20
