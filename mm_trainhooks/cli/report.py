@@ -34,15 +34,15 @@ def show(work_dir: Path, out: Path | None = None) -> None:
         raise UsageError(
             f"{work_dir} has no timing records. Add dict(type='mm_trainhooks.IterationTimer') to "
             'custom_hooks, or run mm-trainhooks profile on the running job or its config')
-    print(text)
     path = work_dir / PAGE_NAME if out is None else out / PAGE_NAME if out.is_dir() else out
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_text(path, html)
     except OSError as error:
+        print(text)
         raise UsageError(f'{path} could not be written ({error.strerror}); choose another place '
                          'with mm-trainhooks report --out') from None
-    print(f'\nPlots: {path}')
+    print(f'{text}\n\nPlots: {path}')
 
 
 def run(args: argparse.Namespace) -> int:

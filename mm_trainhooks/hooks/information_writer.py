@@ -8,7 +8,7 @@ from ..diagnosis.probe import StepProbe
 from ..diagnosis.scalars import ScalarLog, as_number, numbers_of_heads
 from ..run import Listener, Run, Step
 from ..timing import units
-from ..timing.clock import PhaseClock, TimedStep, Totals
+from ..timing.clock import Laps, PhaseClock
 
 Sums = Dict[str, List[float]]  # for each name, the sum and the count
 
@@ -48,16 +48,13 @@ class InformationWriter(Listener):
         self._epoch, self._window = state['epoch'], state['window']
 
     def on_setup(self, run: Run) -> None:
-        self._epoch, self._window, self._recent = {}, {}, Totals()
+        self._epoch, self._window = {}, {}
         self._probe = run.shared(StepProbe)
         self._clock = run.shared(PhaseClock)
-        self._clock.readers.append(self._note)
+        self._laps = Laps(self._clock.totals)
 
     def on_start(self, run: Run) -> None:
         self._scalars = run.shared(ScalarLog)
-
-    def _note(self, step: TimedStep) -> None:
-        self._recent.add(step)
 
     def on_step_outputs(self, run: Run, step: Step) -> None:
         iteration, inner_iter = step.position.iter + 1, step.position.inner_iter + 1
@@ -71,7 +68,7 @@ class InformationWriter(Listener):
             scalars['lr'] = float(run.optimizers[0].param_groups[0]['lr'])
         if self._scalars.is_due(iteration, inner_iter):
             run.say(self._progress(run, iteration, inner_iter, scalars.get('lr')))
-            self._window, self._recent = {}, Totals()
+            self._window = {}
         # Now, and not in `on_epoch_end`: some back ends accept nothing for a step once it is over.
         if self._ends_epoch(run, iteration, inner_iter):
             scalars.update(self._close_epoch(run, iteration))
@@ -125,7 +122,8 @@ class InformationWriter(Listener):
         parts = [f'Train {place}', _describe(_means(self._window))]
         if lr is not None:
             parts.append(f'lr {lr:.3g}')
-        times, left = self._recent.means, self._clock.seconds_left(run.max_iters - iteration)
+        times = self._laps.take().means
+        left = self._clock.seconds_left(run.max_iters - iteration)
         if times:
             parts += [f'data {units.interval(times.get("data", 0))}',
                       f'step {units.interval(sum(times.values()))}']

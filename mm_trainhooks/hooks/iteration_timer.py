@@ -7,10 +7,10 @@ from ..diagnosis.scalars import ScalarLog
 from ..lifecycle.settings import Settings
 from ..run import Listener, Run, Step
 from ..timing import stragglers, units
-from ..timing.clock import PhaseClock, TimedStep, Totals
+from ..timing.clock import Laps, PhaseClock, Totals
 from ..timing.recorder import Recorder
 
-_LEAST_STEPS_A_LINE = 50
+_LEAST_STEPS_A_LINE = 100
 
 
 class IterationTimer(Listener):
@@ -26,9 +26,8 @@ class IterationTimer(Listener):
     def on_setup(self, run: Run) -> None:
         self._clock = run.shared(PhaseClock)
         self._clock.warmup = self.warmup_iter
-        self._clock.readers.append(self._note)
         self._recorder = run.shared(Recorder)
-        self._recent = Totals()
+        self._laps = Laps(self._clock.totals)
         self._steps_since_line = 0
         self._blamed: tuple[int, str] | None = None
 
@@ -36,16 +35,13 @@ class IterationTimer(Listener):
         self._scalars = run.shared(ScalarLog)
         self._recorder.continues_run = run.shared(Settings).automatic
 
-    def _note(self, step: TimedStep) -> None:
-        self._recent.add(step)
-
     def on_step_outputs(self, run: Run, step: Step) -> None:
         self._steps_since_line += 1
         iteration = step.position.iter + 1
         if self._steps_since_line >= _LEAST_STEPS_A_LINE and self._scalars.is_due(
                 iteration, step.position.inner_iter + 1):
-            recent, self._recent, self._steps_since_line = self._recent, Totals(), 0
-            scalars = self._report(run, 'Timing', recent, run.max_iters - iteration)
+            self._steps_since_line = 0
+            scalars = self._report(run, 'Timing', self._laps.take(), run.max_iters - iteration)
             if scalars:
                 self._scalars.write(scalars, iteration)
 

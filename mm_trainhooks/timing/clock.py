@@ -33,6 +33,15 @@ class Totals:
         for phase, seconds in step.seconds.items():
             totals[phase] += seconds
 
+    def since(self, earlier: Totals) -> Totals:
+        """Given empty totals, a copy."""
+        rest = Totals()
+        rest.steps, rest.samples = self.steps - earlier.steps, self.samples - earlier.samples
+        if rest.steps:
+            rest.seconds.update({phase: seconds - earlier.seconds.get(phase, 0)
+                                 for phase, seconds in self.seconds.items()})
+        return rest
+
     @property
     def means(self) -> dict[str, float]:
         return {phase: self.seconds[phase] / self.steps
@@ -43,6 +52,16 @@ def batch_size(run: Run, step: Step) -> int:
     if step.indices is not None and run.loader.batch_sampler is not None:
         return len(step.indices)
     return run.loader.batch_size or getattr(run.loader.batch_sampler, 'batch_size', 1)
+
+
+class Laps:
+    def __init__(self, totals: Totals) -> None:
+        self._totals, self._before = totals, Totals()
+
+    def take(self) -> Totals:
+        """What has been added since the last call."""
+        lap, self._before = self._totals.since(self._before), self._totals.since(Totals())
+        return lap
 
 
 class PhaseClock(Listener):

@@ -18,6 +18,7 @@ class PassSession(Session):
         self._seen: set[str] = set()
         self._pass = ''
         self._iteration = self._steps_watched = 0
+        self._hold_probe(skip)
 
     def on_step_begin(self, run: Run, step: Step) -> None:
         self._iteration = step.position.iter + 1
@@ -58,6 +59,7 @@ class PassSession(Session):
             return
         if self._skip:
             self._skip -= 1
+            self._hold_probe(self._skip)
             return
         self.on_step_outputs(run, step)
         self._steps_watched += 1

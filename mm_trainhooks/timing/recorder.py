@@ -18,7 +18,7 @@ from . import phases, records
 from .clock import PhaseClock, TimedStep
 from .series import Series
 
-CURVES = ('loss', 'grad_norm')
+_CURVES = {'total_loss': 'loss', 'grad_norm': 'grad_norm'}  # `loss` is taken, by the phase
 _FIRST_WRITE_SECONDS = 5
 _WRITE_SECONDS = 30
 
@@ -94,8 +94,8 @@ class Recorder(Listener):
             self._epoch_start_wait += step.seconds.get('data', 0)
         if self._run.ranks.is_main:
             values = {**step.seconds, 'time': sum(step.seconds.values())}
-            for name in CURVES:
-                value = self._scalars.latest(name)
+            for name, logged_as in _CURVES.items():
+                value = self._scalars.latest(logged_as)
                 if value is not None:
                     values[name] = value
             self._series.add(len(self._earlier), step.iteration, values)

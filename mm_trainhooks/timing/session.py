@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from pathlib import Path
 from typing import Any, Iterator
@@ -13,16 +14,17 @@ from .capture import STACKS_ARE_SAFE, Capture, StacksLostError, Turns
 from .clock import PhaseClock
 from .operators import Operators
 
+_PROBE_LEAD_STEPS = 2  # one to attach, and one to learn about a custom train_step
+
 
 class Session(Listener):
     """Listens from its construction, counts steps from there, and ends with `done` set."""
 
     def __init__(self, run: Run, sort_by: str | None, row_limit: int, stacks: bool) -> None:
-        run.shared(StepProbe)
         self.done = False
         self._run = run
         self._sort_by, self._row_limit, self._stacks = sort_by, row_limit, stacks
-        self._lost_stacks = False
+        self._lost_stacks = self._has_probe = False
         self._turns = run.shared(Turns)
         self._turns.unfinished.add(self)
         self._capture: Capture | None = None
@@ -35,6 +37,15 @@ class Session(Listener):
 
     def conclude(self) -> None:
         """Make the most of what has been profiled, and end."""
+
+    def _hold_probe(self, steps_to_go: float) -> None:
+        """Only around the profiled steps, so that the others cost nothing."""
+        needed = steps_to_go <= _PROBE_LEAD_STEPS
+        if needed and not self._has_probe:
+            self._run.shared(StepProbe)
+        elif self._has_probe and not needed:
+            self._run.release(StepProbe)
+        self._has_probe = needed
 
     def _start(self, warmup: int = 0) -> None:
         if self._turns.take(self):
@@ -75,6 +86,7 @@ class Session(Listener):
 
     def _finish(self) -> None:
         self.done = True
+        self._hold_probe(math.inf)
         self._turns.unfinished.discard(self)
 
     @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from .. import files
 from ..run import Run, Step
 from . import operators
+from .capture import Capture
 from .clock import batch_size
 from .operators import Operators
 from .recorder import Recorder
@@ -48,17 +49,22 @@ class StepSession(Session):
         self._transforms: dict[str, float] = {}
         self._summary: dict[str, Any] | None = None  # of a cycle, until it is written
         self._summarized_at = 0.0
+        self._hold_probe(self._wait)
 
     def on_phase(self, run: Run, phase: str) -> None:
-        if self._capture is None:
+        if self._capture is not None:
+            with self._guard():
+                self._follow(self._capture, phase)
+        if self._timer is not None and phase == 'data':
+            self._timer.fetch_begins()
+
+    def _follow(self, capture: Capture, phase: str) -> None:
+        if phase in ('validation', 'paused'):
+            self._end_trace()
             return
-        with self._guard():
-            if phase in ('validation', 'paused'):
-                self._end_trace()
-                return
-            if phase == 'data':
-                self._turn_step()
-            self._capture.label(phase)
+        if phase == 'data':
+            self._turn_step()
+        capture.label(phase)
 
     def _turn_step(self) -> None:
         if self._between_steps and self._capture is not None:
@@ -74,7 +80,7 @@ class StepSession(Session):
             return
         with self._guard():
             if self._timer is not None:
-                self._timer.samples += batch_size(run, step)
+                self._timer.fetch_ends(batch_size(run, step))
             elif self._timing_transforms:
                 self._time_transforms(run)
             if self._wait:
@@ -100,8 +106,14 @@ class StepSession(Session):
         return self.done or 0 < self._schedule.repeat <= self._cycles
 
     def on_step_end(self, run: Run, step: Step) -> None:
-        if self._capture is None and self._summary is None:
+        if self.done:
             return
+        if self._capture is not None or self._summary is not None:
+            self._close_step(run)
+        if not self.done:
+            self._hold_probe(self._wait)
+
+    def _close_step(self, run: Run) -> None:
         with self._guard():
             self._between_steps = self._capture is not None
             if len(self._steps) + len(self._iterations) >= self._schedule.active or (

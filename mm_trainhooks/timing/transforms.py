@@ -34,15 +34,22 @@ class _Stopwatch:
         self.durations: dict[str, list[float]] = defaultdict(list)
         self._thread = threading.local()
 
-    def time(self, name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        outer = getattr(self._thread, 'inner', 0.0)
-        self._thread.inner, started = 0.0, time.perf_counter()
+    def start(self) -> tuple[float, float]:
+        outer, self._thread.inner = getattr(self._thread, 'inner', 0.0), 0.0
+        return outer, time.perf_counter()
+
+    def stop(self, name: str, start: tuple[float, float]) -> None:
+        outer, started = start
+        seconds = time.perf_counter() - started
+        self.durations[name].append(seconds - self._thread.inner)
+        self._thread.inner = outer + seconds
+
+    def time(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        start = self.start()
         try:
             return call(*args, **kwargs)
         finally:
-            seconds = time.perf_counter() - started
-            self.durations[name].append(seconds - self._thread.inner)
-            self._thread.inner = outer + seconds
+            self.stop(name, start)
 
     @contextlib.contextmanager
     def watching(self, dataset: Any) -> Iterator[None]:
@@ -107,10 +114,11 @@ class TransformTimer:
     """
 
     def __init__(self, loader: DataLoader) -> None:
-        self.samples = 0  # that training has loaded since; for the owner to count
+        self._samples = 0
         self._stopwatch = _Stopwatch()
         self._undo = contextlib.ExitStack()
         self._process: Any = None
+        self._fetch: tuple[float, float] | None = None
         if not loader.num_workers:
             self._undo.enter_context(self._stopwatch.watching(loader.dataset))
             return
@@ -124,13 +132,21 @@ class TransformTimer:
         self._undo.callback(self._process.join, 10)
         self._undo.callback(self._process.kill)
 
+    def fetch_begins(self) -> None:
+        self._fetch = self._stopwatch.start()
+
+    def fetch_ends(self, samples: int) -> None:
+        if self._fetch is not None:
+            self._stopwatch.stop(REST, self._fetch)
+            self._fetch, self._samples = None, self._samples + samples
+
     def ready(self, patience: float = 0) -> bool:
         return self._process is None or self._results.poll(patience)
 
     def result(self) -> dict[str, float] | str:
         """Seconds a sample for each transform, or why there are none."""
         if self._process is None:
-            return self._stopwatch.per_sample(self.samples)
+            return self._stopwatch.per_sample(self._samples)
         try:
             return self._results.recv() if self.ready() else 'its samples took too long to load'
         except (EOFError, OSError):

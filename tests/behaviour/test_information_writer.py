@@ -55,11 +55,11 @@ def test_event_files_hold_batches_rates_and_epoch_means_across_resumes(tmp_path,
 
 
 def test_the_timer_writes_to_the_back_ends_too(tmp_path, tensorboard):
-    job = Job(tmp_path, epochs=5, validate=False, stock_checkpoints=None, config=tensorboard,
+    job = Job(tmp_path, epochs=9, validate=False, stock_checkpoints=None, config=tensorboard,
               hooks=[dict(type='AutoResumeHook'), dict(type='IterationTimer')])
-    job.launch(at={55: 'SIGTERM'}, expect=75)
+    job.launch(at={103: 'SIGTERM'}, expect=75)
     (step, seconds), = scalars(job, 'timing/forward')
-    assert step == 52 and seconds > 0
+    assert step == 100 and seconds > 0
 
 
 def test_epoch_means_cover_all_ranks(tmp_path):

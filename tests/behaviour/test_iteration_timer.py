@@ -86,7 +86,7 @@ def test_warm_up_and_validation_are_not_part_of_a_step(tmp_path, loop):
 def test_time_left_after_a_resume_counts_only_the_steps_left(tmp_path, loop):
     job = Job(tmp_path, loop=loop, epochs=14, validate=False, stock_checkpoints=None,
               hooks=[RESUME, TIMER])
-    job.launch(at={80: 'SIGTERM'}, expect=75)
+    job.launch(at={30: 'SIGTERM'}, expect=75)
     log = job.launch().log  # its first line comes at iteration 132 of 168
     step, left = re.search(r'Timing: ([\d.]+) ms a step .*; ([\d.]+)s left', log).groups()
     first = History(job.work_dir).launches[0]['wall']
@@ -106,9 +106,11 @@ def test_history_spans_launches_and_counts_repeated_work(tmp_path, loop):
                                                 (12, 36, 'finished')]
     assert history.wall['repeated'] > 0
     losses = {step['iter'] + 1: step['loss'] for step in job.steps}
-    curve = {point['last']: point['sums']['loss'][0] for point in history.points
-             if 'loss' in point['sums']}
+    curve = {point['last']: point['sums']['total_loss'][0] for point in history.points
+             if 'total_loss' in point['sums']}
     assert len(curve) > 30 and curve == pytest.approx({at: losses[at] for at in curve})
+    for sums in (point['sums'] for point in history.points):
+        assert sum(sums[phase][0] for phase in history.means) == pytest.approx(sums['time'][0])
     assert any('grad_norm' in point['sums'] for point in history.points)
 
 

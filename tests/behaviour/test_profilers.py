@@ -115,6 +115,17 @@ def test_a_trace_leaves_out_validation_and_goes_on_after_it(tmp_path, loop):
     assert re.search(r'over 4 steps.*aten::addmm [^\n]* 2\n', log, re.DOTALL)
 
 
+@pytest.mark.parametrize('hook', [v2(wait=4), dict(type='RuntimeProfiler', warm_up=4)])
+def test_outside_its_window_a_profiler_leaves_the_step_untouched(tmp_path, hook):
+    def note(runner):
+        model = getattr(runner.model, 'module', runner.model)
+        toy.record('model', tapped=any(name.endswith('parse_losses') for name in vars(model)))
+
+    job = Job(tmp_path, hooks=[hook], **ONE_EPOCH)
+    job.launch(at=dict.fromkeys((1, 5, 12), note))
+    assert [event['tapped'] for event in job.events('model')] == [False, True, False]
+
+
 def test_a_run_that_is_too_short_says_so(tmp_path):
     log = Job(tmp_path, hooks=[v2(wait=50), dict(type='RuntimeProfiler', warm_up=50)],
               **ONE_EPOCH).launch().log
@@ -181,7 +192,7 @@ def test_an_error_in_a_profiled_step_is_the_one_reported(tmp_path):
 
 @pytest.mark.parametrize('place, name, workers', [
     ('transform', 'Decode', 0), ('transform', 'Decode', 1), ('function', 'plain_function', 0),
-    ('loader', REST, 1)])
+    ('loader', REST, 0), ('loader', REST, 1)])
 def test_a_delay_in_the_pipeline_is_blamed_on_its_transform(tmp_path, place, name, workers):
     job = Job(tmp_path, **delays.planted(place, hooks=[TIMER, v2(wait=9, active=1)],
                                          workers=workers, **ONE_EPOCH))

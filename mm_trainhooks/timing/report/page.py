@@ -93,7 +93,7 @@ def _over_time(history: History) -> list[str]:
     note = 'by iteration' + ('; dashed lines are stops' if stops else '')
     return [
         _section('Phases', note, charts.layers('Phases', points, _STEP_COLORS, stops)),
-        _section('Loss', note, charts.curve('Loss', points, 'loss', stops)),
+        _section('Loss', note, charts.curve('Loss', points, 'total_loss', stops)),
         _section('Gradient norm', note, charts.curve('Gradient norm', points, 'grad_norm', stops)
                  or '<small>Add <code>GradChecker</code> to record it.</small>')]
 
