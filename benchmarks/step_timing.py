@@ -94,6 +94,8 @@ def train(work_dir, hooks, steps):
 
 
 def cost(folder):
+    with torch.profiler.profile():
+        pass  # its first use has to be in the main thread
     runners, threads = {}, []
     for name, hooks in {None: [], **CONTENDERS}.items():
         runners[name] = turns = Turns()

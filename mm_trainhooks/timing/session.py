@@ -88,6 +88,7 @@ class Session(Listener):
         self.done = True
         self._hold_probe(math.inf)
         self._turns.unfinished.discard(self)
+        self._run.unlisten(self)
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
