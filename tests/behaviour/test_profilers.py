@@ -32,7 +32,9 @@ def read_trace(path):
     for event in events:
         assert event['ph'] in ('X', 'M', 'i', 's', 'f') and isinstance(event['name'], str)
         assert 'pid' in event and isinstance(event['ts'], numbers.Real)
-        assert event['ph'] != 'X' or ('tid' in event and event['dur'] >= 0)
+        if event['ph'] == 'X':
+            # torch 1.11 now and then gives no end to a memory event of another thread.
+            assert 'tid' in event and (event['dur'] >= 0 or event['name'] == '[memory]')
     return events
 
 

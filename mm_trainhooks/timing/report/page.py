@@ -90,7 +90,8 @@ def _over_time(history: History) -> list[str]:
     stops = [Stop(launch['last_iter'], f'{ending} at iteration {launch["last_iter"]:,}')
              for launch, ending in zip(history.launches, _endings(history))
              if ending not in ('running', 'finished')]
-    note = 'by iteration' + ('; dashed lines are stops' if stops else '')
+    note = 'by iteration' + ', on rank 0' * (len(history.ranks) > 1) + (
+        '; dashed lines are stops' if stops else '')
     return [
         _section('Phases', note, charts.layers('Phases', points, _STEP_COLORS, stops)),
         _section('Loss', note, charts.curve('Loss', points, 'total_loss', stops)),
