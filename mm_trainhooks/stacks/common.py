@@ -1,13 +1,11 @@
 """What the two stacks have alike, though they share no code."""
 from __future__ import annotations
 
-import contextlib
 import io
 import os
-import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable
 
 import torch
 
@@ -66,28 +64,6 @@ def drop_config(checkpoint: Checkpoint) -> None:
 
 def is_local_file(path: Any) -> bool:
     return os.path.isfile(os.path.expanduser(path))
-
-
-def is_served(loader_class: Any, path: str) -> bool:
-    return f'{re.escape(path)}$' in loader_class._schemes
-
-
-@contextlib.contextmanager
-def serving(loader_class: Any, path: str, checkpoint: Checkpoint) -> Iterator[None]:
-    """In here, the stack's `CheckpointLoader` returns `checkpoint` for `path`.
-
-    That way the runner's own loading code runs, and never sees the file. `_schemes` is private
-    in both stacks; a scheme can be added in public, but not removed.
-    """
-    def load_from_local(*args: Any, **kwargs: Any) -> Checkpoint:
-        return checkpoint
-
-    schemes = loader_class._schemes
-    loader_class._schemes = type(schemes)({f'{re.escape(path)}$': load_from_local, **schemes})
-    try:
-        yield
-    finally:
-        loader_class._schemes = schemes
 
 
 def hook_folder(out_dir: Any, work_dir: Path) -> Path | None:

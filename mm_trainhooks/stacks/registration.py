@@ -3,7 +3,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterator, Mapping
 
-from ..patching import Patches
+from .shared_internals import wrap_registration
 
 SCOPE = 'mm_trainhooks'
 
@@ -41,7 +41,6 @@ def register(root: Any, classes: Mapping[str, type], log: Callable[[str], None])
 
 def _give_way(registry: Any, classes: Mapping[str, type], log: Callable[[str], None]) -> None:
     # A second registration of a name raises, and projects register after custom_imports.
-    # `_register_module` is private in both stacks, and the one place that all of it goes through.
     def register_module(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         module = args[0] if args else kwargs.get('module', kwargs.get('module_class'))
         given = args[1] if len(args) > 1 else kwargs.get('module_name')
@@ -53,4 +52,4 @@ def _give_way(registry: Any, classes: Mapping[str, type], log: Callable[[str], N
                 log(clash(name, module))
         original(*args, **kwargs)
 
-    Patches().wrap(registry, '_register_module', register_module)
+    wrap_registration(registry, register_module)

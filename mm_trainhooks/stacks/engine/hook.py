@@ -14,6 +14,7 @@ from ...patching import Patches, callers
 from ...run import Listener, UnsupportedError
 from .. import common
 from ..registration import SCOPE, clash
+from ..shared_internals import is_served, serving
 from .run import EngineRun
 from .state import read_checkpoint
 
@@ -49,11 +50,11 @@ def _is_training(runner: Any) -> bool:
 def _load_safely(original: Callable[..., Any], filename: Any, *args: Any, **kwargs: Any) -> Any:
     """Stock loading fails on its own checkpoints from torch 2.6, and runs their code before."""
     path = os.fspath(filename)
-    if common.is_served(CheckpointLoader, path) or not common.is_local_file(path):
+    if is_served(CheckpointLoader, path) or not common.is_local_file(path):
         return original(path, *args, **kwargs)
     checkpoint = read_checkpoint(path)
     common.drop_config(checkpoint)
-    with common.serving(CheckpointLoader, path, checkpoint):
+    with serving(CheckpointLoader, path, checkpoint):
         return original(path, *args, **kwargs)
 
 

@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader
 
 from ...patching import class_names
 from ...run import Checkpoint
-from .. import cancellable, common
+from .. import cancellable
 from ..driver import CallHooks, Driver, LeaveLoop, Paused
+from ..shared_internals import serving
 from . import internals, loaders
 from .history import FlatHistory
 from .services import IMPLEMENTATIONS
@@ -202,8 +203,7 @@ class EngineRun(Driver):
             if self.resumed:
                 pass
             elif self.weight_loader is not None and self.load_from:
-                with common.serving(CheckpointLoader, self.load_from,
-                                    self.weight_loader(self.load_from)):
+                with serving(CheckpointLoader, self.load_from, self.weight_loader(self.load_from)):
                     stock_load()
             elif not (self.cursor is not None and self.state.asked):
                 stock_load()

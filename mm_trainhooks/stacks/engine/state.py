@@ -20,6 +20,7 @@ from ... import files
 from ...checkpoints.plain import map_tensors
 from ...run import Checkpoint, Position, StackState
 from .. import common
+from ..shared_internals import serving
 from . import history, internals, loaders, schedule
 
 if TYPE_CHECKING:
@@ -206,7 +207,7 @@ class EngineState(StackState):
         # A copy, because loading pops keys and keeps tensors, and `restore_again` needs them.
         served = {**checkpoint, 'optimizer': map_tensors(checkpoint['optimizer'], torch.clone)}
         internals.mark_resuming(runner)
-        with common.serving(CheckpointLoader, path, served):
+        with serving(CheckpointLoader, path, served):
             runner.resume(path, resume_param_scheduler=bool(schedulers) and not new_schedule,
                           map_location='cpu')
         internals.set_counters(runner.train_loop, position.iter, position.epoch)

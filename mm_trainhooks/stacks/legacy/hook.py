@@ -12,6 +12,7 @@ from ...patching import Patches, callers
 from ...run import UnsupportedError
 from .. import cancellable, common
 from ..registration import SCOPE, clash
+from ..shared_internals import is_served, serving
 from .launch import Launch
 from .run import LegacyRun
 from .state import read_checkpoint
@@ -53,7 +54,7 @@ class _Attachment:
     def _load_checkpoint(self, original: Callable[..., Any], filename: Any, *args: Any,
                          **kwargs: Any) -> Any:
         path = os.fspath(filename)
-        if common.is_served(CheckpointLoader, path):
+        if is_served(CheckpointLoader, path):
             return original(path, *args, **kwargs)
         if not self.running:
             self._launch.load_from = path
@@ -63,7 +64,7 @@ class _Attachment:
             return original(path, *args, **kwargs)
         checkpoint = read_checkpoint(path)
         common.drop_config(checkpoint)
-        with common.serving(CheckpointLoader, path, checkpoint):
+        with serving(CheckpointLoader, path, checkpoint):
             return original(path, *args, **kwargs)
 
     def _resume(self, original: Callable[..., Any], checkpoint: Any, *args: Any,

@@ -22,8 +22,9 @@ from torch.utils.data import DataLoader
 from ...checkpoints import format
 from ...patching import class_names
 from ...run import Checkpoint, Position
-from .. import cancellable, common
+from .. import cancellable
 from ..driver import CallHooks, Driver, LeaveLoop, Paused
+from ..shared_internals import serving
 from . import internals, unfinished
 from .launch import Launch
 from .services import IMPLEMENTATIONS
@@ -180,8 +181,7 @@ class LegacyRun(Driver):
         if self.cursor is None and launch.stock_resume is not None:
             launch.stock_resume()
         elif not self.resumed and self.weight_loader is not None and launch.load_from:
-            with common.serving(CheckpointLoader, launch.load_from,
-                                self.weight_loader(launch.load_from)):
+            with serving(CheckpointLoader, launch.load_from, self.weight_loader(launch.load_from)):
                 self.runner.load_checkpoint(launch.load_from)
 
     def _begin(self, hooks: CallHooks) -> None:
