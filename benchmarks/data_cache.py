@@ -40,7 +40,7 @@ def _get(path):
 
 def _slow_down_storage(reads):
     reader = (_training.stack.fileio.LocalBackend if _training.ENGINE
-              else _training.stack.fileio.HardDiskBackend)
+              else _training.stack.fileio.file_client.HardDiskBackend)
     fast = reader.get
 
     def get(self, filepath):

@@ -2,7 +2,8 @@
 
 The scalar history is filled as if 100 or 500,000 iterations had been trained, and then a small
 network really trains. The contenders take turns of 50 steps, each with one log line. A run that
-begins at 100 would leave that region, so each round of 4 turns is a new launch.
+begins at 100 would leave that region, so each round of 4 turns is a new launch. The 32 samples of
+a batch are loaded in the trainer, so AutoResumeHook's time includes seeding each of them.
 """
 import io
 

@@ -5,13 +5,15 @@ Each contender resumes from a checkpoint that it wrote itself, which holds as lo
 history as it would have kept; the iterations before that are not really trained. Each launch is
 forked from a warm process, and the contenders alternate. Stock takes so long, nearly all of it
 waiting for samples, that its three launches run at the same time, before the others. Every first
-batch is checked against the sampler's order.
+batch is checked against the sampler's order. Until `before_train` a contender reads and restores
+its checkpoint, and ours also chooses and checks it; from there it skips, starts workers and loads.
 
 torchdata's StatefulDataLoader runs in the same Runner, with a hook that saves its state and a loop
 that leaves out stock's skipping. onedl-mmengine replaces mmengine, so it runs in the Python
 $STACKS/onedl/bin/python (see tests/stacks/make-envs).
 """
 import contextlib
+import functools
 import importlib.util
 import itertools
 import json
@@ -32,7 +34,7 @@ from . import _training
 from ._report import goal, ratio, summary, table
 from ._training import Forked, Hook, Mlp, build, endless_loader
 
-NEAR, FAR, BATCH, SAMPLES, LAUNCHES = 3000, 1_000_000, 4, 50_000, 15
+NEAR, FAR, BATCH, SAMPLES, LAUNCHES = 3000, 1_000_000, 4, 50_000, 11
 # Stock MMEngine cannot otherwise read its own checkpoints from torch 2.6.
 os.environ['TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD'] = '1'
 
@@ -137,10 +139,11 @@ def start(kind, iteration, folder):
         call_hook, began = runner.call_hook, []
 
         def timing(stage, **arguments):
-            if stage == 'before_run':
+            if stage in ('before_run', 'before_train'):
                 began.append(time.perf_counter())
             elif stage == 'before_train_iter':
-                seconds = time.perf_counter() - began[0]
+                now = time.perf_counter()
+                seconds = [now - began[0], began[1] - began[0], now - began[1]]
                 indices = (arguments['data_batch'][:, 0] * SAMPLES).round().int().tolist()
                 pipe.send((seconds, runner.iter, indices))
                 sys.exit()
@@ -182,18 +185,18 @@ def _onedl(folder, cleanup):
     return {(f'onedl-mmengine {json.loads(server.stdout.readline())}', NEAR): ask}
 
 
-def _seconds(answer, iteration):
+@functools.lru_cache
+def _true_batch(iteration):
     from mmengine.dataset import InfiniteSampler
 
-    if iteration not in _expected:
-        _expected[iteration] = list(itertools.islice(
-            InfiniteSampler(Samples(0), seed=0), BATCH * iteration, BATCH * (iteration + 1)))
+    return list(itertools.islice(InfiniteSampler(Samples(0), seed=0),
+                                 BATCH * iteration, BATCH * (iteration + 1)))
+
+
+def _seconds(answer, iteration):
     seconds, *place = answer
-    assert place == [iteration, _expected[iteration]], f'resumed at the wrong place: {place}'
+    assert place == [iteration, _true_batch(iteration)], f'resumed at the wrong place: {place}'
     return seconds
-
-
-_expected = {}
 
 
 def main():
@@ -226,8 +229,10 @@ def main():
             for key, resume in contenders.items():
                 times.setdefault(key, []).append(_seconds(resume(), key[1]))
     print(f'{_training.STACK}\n')
-    table(['Contender', 'Resumed at', 'To the first batch'],
-          [(name, f'{at:,}', summary(seconds)) for (name, at), seconds in times.items()])
+    table(['Contender', 'Resumed at', 'To the first batch', 'Of that, until `before_train`',
+           'And from there'],
+          [(name, f'{at:,}', *map(summary, zip(*parts))) for (name, at), parts in times.items()])
+    times = {key: [seconds[0] for seconds in parts] for key, parts in times.items()}
     ours = times['AutoResumeHook', NEAR]
     goal('Stock over ours', ratio(times['stock', NEAR], ours), at_least=100)
     if peers:

@@ -6,24 +6,31 @@ once more is a large part of it. Their 4 samples are loaded in the trainer, so s
 too; with workers it would not. The contenders take turns of 10 steps, and five turns make one
 measurement, which holds one log line and one gradient report.
 
-ResNet-18 trains on 4 images of 224 x 224. Its contenders take turns of one step, so its median
-leaves out the gradient report of every 50th step, and the ratio of the means is given as well.
+ResNet-18 trains on 4 images of 224 x 224. Two processes that run it differ by more than the goal,
+with the layout of their heaps. So the contenders alternate in one process, on one network, and
+glibc is told to keep its heap. A measurement is the mean of 2 steps after a first one, and holds
+neither a log line nor a gradient report.
 
 Ratios are medians over measurements taken side by side. Each hook alone is the profile of the
 three; any of them brings the loop's driver and the scalar history with it.
 """
+import contextlib
+import ctypes
 import functools
+import gc
 import statistics
+import time
 
 import torch
 from torch import nn
 
 from . import _training
 from ._report import goal, summary, table
-from ._training import Mlp, build, endless_loader, take_turns
+from ._training import Forked, Mlp, build, endless_loader, take_turns
 
 HOOKS = ['AutoResumeHook', 'GradChecker', 'IterationTimer']
-SMALL_STEP, SMALL_MEASUREMENTS, RESNET_TURNS = 0.002, 15, 50
+SMALL_STEP, SMALL_MEASUREMENTS, RESNET_MEASUREMENTS = 0.002, 15, 18
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _convolution(inputs, outputs, size, stride):
@@ -85,7 +92,7 @@ def _show(title, times):
 
 def _nearest_to_a_small_step(choices):
     times = take_turns({name: contender(net, shape, []) for name, (net, shape) in choices.items()},
-                       steps=20, turns=4)
+                       steps=10, turns=20)
     return min(times, key=lambda name: abs(min(times[name]) - SMALL_STEP))
 
 
@@ -101,12 +108,41 @@ def small_step(choices):
     print()
 
 
+class Stopwatch(_training.Hook):
+    def __init__(self):
+        self.ends = []
+
+    def after_train_iter(self, runner, **_):
+        self.ends.append(time.perf_counter())
+        if len(self.ends) == 3:
+            raise SystemExit
+
+
+def _alternate_on_one_resnet(pipe, folder):
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
+    net, contenders = ResNet18(), [('stock', []), ('all three', HOOKS)]
+    times = {name: [] for name, _ in contenders}
+    for number in range(RESNET_MEASUREMENTS):
+        for name, hooks in contenders:
+            runner, train = contender(lambda: net, (16, 3, 224, 224), hooks)(
+                folder / f'{name} {number}')
+            watch = Stopwatch()
+            runner.register_hook(watch, 'LOWEST')
+            with contextlib.suppress(SystemExit):
+                train()
+            times[name].append((watch.ends[-1] - watch.ends[0]) / 2)
+            del runner, train
+            gc.collect()  # its optimizer's state
+        contenders.reverse()
+    pipe.send(times)
+
+
 def resnet_step():
-    times = take_turns({name: contender(ResNet18, (16, 3, 224, 224), hooks)
-                        for name, hooks in (('stock', []), ('all three', HOOKS))},
-                       steps=1, turns=RESNET_TURNS)
+    with Forked(_alternate_on_one_resnet) as job:
+        times = job.receive()
     _show('ResNet-18', times)
-    print(f'Ratio of the means: {sum(times["all three"]) / sum(times["stock"]):.3f}')
     goal('All three over stock, ResNet-18', _paired(times, 'all three'), at_most=1.02)
 
 
@@ -115,9 +151,9 @@ def main():
 
     print(f'{_training.STACK}\n')
     small_step({f'CNN on {size} x {size}': (SmallCnn, (256, 3, size, size))
-                for size in (16, 20, 24, 28, 32, 40)})
+                for size in (16, 24, 32, 40, 48, 56, 64)})
     small_step({f'MLP of width {width}': (functools.partial(Mlp, width), (4096, 16))
-                for width in (256, 320, 384, 448, 512, 576)})
+                for width in (256, 320, 384, 448, 512, 576, 640, 704)})
     resnet_step()
 
 

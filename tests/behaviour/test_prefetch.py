@@ -1,5 +1,7 @@
 """PrefetchHook changes when batches arrive, and nothing about what is trained."""
 import collections
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -110,6 +112,14 @@ def test_stop_does_not_wait_for_a_stalled_fetch(tmp_path, stop, code):
     assert job.status['iter'] == 2
     assert 'Traceback' not in launch.log
     wait_for(lambda: not launch.survivors(), what='the workers to go')
+
+
+def test_a_real_process_exits_cleanly_past_a_stalled_fetch(tmp_path):
+    job = Job(tmp_path, hooks=[RESUME, PREFETCH], dataset='harness.loading.Stalling',
+              validate=False, at={2: 'SIGTERM'})
+    done = subprocess.run([sys.executable, *job.command()], stdout=subprocess.PIPE,
+                          stderr=subprocess.STDOUT, text=True, start_new_session=True, timeout=300)
+    assert done.returncode == 75 and 'Traceback' not in done.stdout, done.stdout[-3000:]
 
 
 @pytest.mark.parametrize('hooks', [[RESUME], [RESUME, PREFETCH]])
