@@ -206,6 +206,8 @@ class Run(ABC):
         self.step: Step | None = None
         self.phase = 'starting'
         self.resumed = False
+        # 'failed' or 'suspended', if an earlier call of train() on this runner ended so.
+        self.left_off: str | None = None
         self.validation_pending = False
         self.cancelled = False
         self.nothing_to_do = False

@@ -42,11 +42,17 @@ class Entry:
     def fingerprint(self) -> str:
         return format.fingerprint(self.meta)
 
+    @property
+    def lacks_state(self) -> bool:
+        halfway = self.ours and self.stamp['gradients_pending'] and not self.stamp['ended']
+        return bool(halfway or self.stamp.get('stopgap'))
+
     def recency(self, line: Line) -> tuple[Any, ...]:
         stamp = self.stamp
         return (stamp['line']['renumbered'] if stamp else line.renumbered, self.iter, self.ours,
                 not self.path.name.startswith('best_'), bool(stamp),
-                stamp['position'][1] if stamp else 0, bool(stamp.get('ended')))
+                stamp['position'][1] if stamp else 0, bool(stamp.get('ended')),
+                not stamp.get('validation_pending'))
 
 
 def _template_pattern(template: str) -> re.Pattern[str]:
@@ -110,10 +116,10 @@ class Catalog:
         return [entry.fingerprint for entry in self.entries if not entry.stamp]
 
     def along(self, line: Line) -> list[Entry]:
-        """Best first. A stock file that lacks state comes last if we have files of our own."""
+        """Best first. A file that lacks state comes last if there are whole ones of ours."""
         entries = [entry for entry in self.entries
                    if (entry.stamp['line']['number'] == line.number if entry.stamp
                        else entry.fingerprint not in line.ignored)]
-        have_own = any(entry.ours for entry in entries)
+        have_own = any(entry.ours and not entry.lacks_state for entry in entries)
         return sorted(entries, reverse=True, key=lambda entry: (
-            not (have_own and entry.stamp.get('stopgap')), entry.recency(line)))
+            not (have_own and entry.lacks_state), entry.recency(line)))

@@ -61,7 +61,8 @@ class Chooser:
                 local.name in _MOVING_LINKS and local.parent.resolve() in folders)):
             if not self._catalog:
                 raise ResumeError(f'Asked to resume from {given}, where there is no checkpoint.')
-            return replace(self.newest(), explicit=True)
+            # Trainers' --auto-resume passes latest.pth, which nobody has asked for by name.
+            return replace(self.newest(), explicit=local.name != 'latest.pth')
         if key == line.start_path:
             return self._past_start(given)
 
@@ -120,8 +121,8 @@ class Chooser:
         if not catalog:
             raise ResumeError(f'There is no checkpoint in {where}.')
         raise ResumeError('\n  '.join([
-            f'No checkpoint in {where} is usable. To start over, use another work dir or move '
-            'these files away.', *map(str, problems)]))
+            f'No checkpoint in {where} is usable. To start over, move these files away.',
+            *map(str, problems)]))
 
     def _relative(self, given: str) -> str:
         """Relative if it lies in the work dir, which may move."""

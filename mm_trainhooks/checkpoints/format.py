@@ -10,6 +10,7 @@ from ..run import Position, ResumeError
 FORMAT = 1
 KEY = 'mm_trainhooks'
 LATEST_LINK = 'latest_iter.pth'
+MODEL_FOLDER, LAST_MODEL = 'model', 'model_last.pth'  # CheckpointSaver's
 RESUME_NAME = re.compile(r'iter_(\d+)_epoch_(\d+)_inneriter_(\d+)\.pth')
 
 
@@ -24,6 +25,12 @@ def stamp_of(meta: dict[str, Any], path: object) -> dict[str, Any]:
     if stamp and stamp.get('format') != FORMAT:
         raise ResumeError(f'{path} has checkpoint format {stamp.get("format")!r}, and this '
                           f'mm_trainhooks reads format {FORMAT}. Upgrade mm_trainhooks.')
+    # MMCV 1.x without our hooks copies a resumed file's `meta` into all that it writes later.
+    # A stamp of the file's own is ahead of `iter` by one at most.
+    if 'position' in stamp and stamp['position'][0] - meta.get('iter', 0) not in (0, 1):
+        del meta[KEY]
+        meta.pop('inner_iter', None)
+        return {}
     return stamp
 
 

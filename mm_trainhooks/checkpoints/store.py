@@ -1,6 +1,7 @@
 """Writes checkpoints: temporary name, fsync, rename, then link, then prune."""
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any, BinaryIO, Callable
@@ -71,13 +72,24 @@ class Store:
              spare: Path | None) -> Path:
         """`spare` is the file that the user named, which is never pruned."""
         path = self.folder / format.file_name(position)
-        if path in self.damaged and path.exists():
-            os.replace(path, path.with_name(f'{path.name}.damaged'))
-        self.damaged.discard(path)
+        if path.exists():
+            self._make_room(path, line)
         write(checkpoint, path)
         self.point_at(path)
         self._prune(line, path, spare)
         return path
+
+    def _make_room(self, path: Path, line: Line) -> None:
+        """Names are positions, so a damaged file or one of another line may have this name."""
+        suffix = 'damaged'
+        if path not in self.damaged:
+            with contextlib.suppress(UnusableCheckpointError):
+                other = Entry.read(path).line
+                if other is not None and other.number == line.number:
+                    return
+                suffix = 'other' if other is None else f'line{other.number}'
+        os.replace(path, path.with_name(f'{path.name}.{suffix}'))
+        self.damaged.discard(path)
 
     def point_at(self, path: Path) -> None:
         files.replace_link(self.folder / format.LATEST_LINK, path.name)

@@ -42,7 +42,7 @@ def _profile_config(args: argparse.Namespace) -> Path:
     if stacks.has_engine():
         from ..stacks.engine import configs, trial
     if not stacks.has_engine() or configs.is_legacy(config):
-        raise UsageError(f'{train._advice_for_legacy(config, _LEGACY_HOOKS)}\n\n'
+        raise UsageError(f'{train.advice_for_legacy(config, _LEGACY_HOOKS)}\n\n'
                          'Then run mm-trainhooks report on its work dir.')
     cfg = configs.load(config, args.cfg_options)
     work_dir = _scratch_folder(args.work_dir)

@@ -64,7 +64,7 @@ def _parse_hooks(text: str) -> list[tuple[str, dict[str, Any]]]:
     return parsed
 
 
-def _advice_for_legacy(config: str, wanted: list[tuple[str, dict[str, Any]]]) -> str:
+def advice_for_legacy(config: str, wanted: list[tuple[str, dict[str, Any]]]) -> str:
     entries = ', '.join(
         f"dict(type='mm_trainhooks.{name}'"
         + ''.join(f', {key}={value!r}' for key, value in arguments.items()) + ')'
@@ -85,11 +85,11 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f'there is no config file at {args.config}')
     wanted = [hook for text in args.hooks for hook in _parse_hooks(text)]
     if not stacks.has_engine():
-        raise UsageError(_advice_for_legacy(args.config, wanted))
+        raise UsageError(advice_for_legacy(args.config, wanted))
     from ..stacks.engine import configs
 
     if configs.is_legacy(args.config):
-        raise UsageError(_advice_for_legacy(args.config, wanted))
+        raise UsageError(advice_for_legacy(args.config, wanted))
     os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
     cfg = configs.load(args.config, args.cfg_options, args.work_dir)
     try:
@@ -105,9 +105,11 @@ def run(args: argparse.Namespace) -> int:
     if args.sync_bn != 'none':
         cfg.sync_bn = args.sync_bn
     configs.append_hooks(cfg, wanted)
-    if args.resume is not None:
+    automatic = configs.has_hook(cfg, 'AutoResumeHook')
+    # The hook resumes unasked, and a bare --resume must not cost the first launch its load_from.
+    if args.resume is not None and not (automatic and args.resume == 'auto'):
         cfg.resume, cfg.load_from = True, None if args.resume == 'auto' else args.resume
-        if not configs.has_hook(cfg, 'AutoResumeHook'):
+        if not automatic:
             configs.append_hooks(cfg, [('SamplerSkipIterationHook', {})])
     configs.build_runner(cfg).train()
     return 0

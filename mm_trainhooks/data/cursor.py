@@ -7,6 +7,7 @@ from array import array
 from typing import Any, Callable, Iterator
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from . import stock_samplers
@@ -70,8 +71,17 @@ class Cursor:
         def key(number: int) -> str:
             return self.seeds.batch('sample', pass_number, start + number)
 
-        return feed.open(itertools.chain([first], remaining),
-                         key if self._seed_samples else None, shield)
+        # torch takes its workers' seed from the loader's generator, which the sampler may share.
+        # How often depends on `persistent_workers`, so `_draw` takes that number, once a pass.
+        generator = self.loader.generator
+        if generator is not None:
+            self.loader.generator = torch.Generator(generator.device).set_state(
+                generator.get_state())
+        try:
+            return feed.open(itertools.chain([first], remaining),
+                             key if self._seed_samples else None, shield)
+        finally:
+            self.loader.generator = generator
 
     def _remaining(self) -> Iterator[Any]:
         if self.redealt is not None:
@@ -112,6 +122,8 @@ class Cursor:
 
     def _draw(self, pass_number: int) -> Iterator[Any]:
         samplers = self.samplers
+        if self.loader.generator is not None:
+            torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
         if not stock_samplers.may_draw_globally(samplers):
             yield from samplers[0]
             return

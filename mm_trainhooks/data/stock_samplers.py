@@ -26,9 +26,12 @@ _ENDLESS = {'InfiniteSampler', 'InfiniteSkipIterationSampler', 'InfiniteBatchSam
 def chain(loader: DataLoader) -> list[Any]:
     """The batch sampler, then the sampler inside it, and so on."""
     samplers = [index_sampler(loader)]
-    while hasattr(getattr(samplers[-1], 'sampler', None), '__iter__'):
-        samplers.append(samplers[-1].sampler)
-    return samplers
+    while True:
+        inner = getattr(samplers[-1], 'sampler', None)
+        # Some batch samplers name themselves there, to satisfy DistSamplerSeedHook.
+        if not hasattr(inner, '__iter__') or any(inner is outer for outer in samplers):
+            return samplers
+        samplers.append(inner)
 
 
 def batch_size(loader: DataLoader) -> int | None:

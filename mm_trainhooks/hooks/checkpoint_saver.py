@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import arguments, files
 from ..checkpoints import store
+from ..checkpoints.format import LAST_MODEL, MODEL_FOLDER
 from ..checkpoints.snapshot import on_cpu
 from ..lifecycle.collector import NonFiniteError
 from ..lifecycle.resumer import Resumer
@@ -57,10 +58,10 @@ class CheckpointSaver(Listener):
 
     def on_start(self, run: Run) -> None:
         if run.ranks.is_main:
-            files.remove_partials(run.work_dir / 'model')
+            files.remove_partials(run.work_dir / MODEL_FOLDER)
 
     def _owe(self, *names: str) -> None:
-        self._state['owed'] = list(dict.fromkeys([*self._state['owed'], 'model_last.pth', *names]))
+        self._state['owed'] = list(dict.fromkeys([*self._state['owed'], LAST_MODEL, *names]))
 
     def _round_ends(self, number: int, name: str) -> None:
         self._owe(*([name] if self.save_freq and number % self.save_freq == 0 else []))
@@ -120,7 +121,7 @@ class CheckpointSaver(Listener):
 
         def write() -> None:
             assert checkpoint is not None
-            first, *others = (run.work_dir / 'model' / name for name in names)
+            first, *others = (run.work_dir / MODEL_FOLDER / name for name in names)
             try:
                 store.write(collector.finish(on_cpu(checkpoint)), first)
                 for path in others:

@@ -33,6 +33,11 @@ class Collector:
         self.line = line
         self.geometry = Geometry.of(run.loader, run.ranks.size)
         self.infinite_by_design = set(nonfinite(run.model.state_dict()))
+        # A runner built by hand has no config text in which a change would show.
+        self.base_rates = sorted({
+            (float(group.get('initial_lr', group.get('lr')) or 0),
+             float(group.get('weight_decay') or 0))
+            for optimizer in run.optimizers for group in optimizer.param_groups})
         self._drawn = DrawnIndices(run.loader.dataset)
         self._warned: set[Keys] = set()
 
@@ -81,6 +86,7 @@ class Collector:
             'by_epoch': run.by_epoch,
             'max_epochs': run.max_epochs,
             'max_iters': run.max_iters,
+            'base_rates': self.base_rates,
             'geometry': self.geometry._asdict(),
             'gradients_pending': run.gradients_pending,
             'ranks': ranks,

@@ -38,6 +38,7 @@ class Restorer:
         run = self._run
         self._check_fit()
         changed_keys = self._report_config_changes()
+        self._check_optimizers(changed_keys)
         run.position = self._place_cursor()
         if self.renumbered:
             self._collector.line.renumbered += 1
@@ -46,7 +47,10 @@ class Restorer:
             self.stamp['validation_pending'] if 'validation_pending' in self.stamp
             else run.state.validation_owed(self._checkpoint, run.position))
         rank_state.fit_buffers(run.model, self._checkpoint['state_dict'])
-        rescheduled = self.renumbered or any(
+        for parameter in run.model.parameters():
+            parameter.grad = None  # of an earlier call of train() that failed
+        old_rates, rates = self.stamp.get('base_rates'), self._collector.base_rates
+        rescheduled = self.renumbered or old_rates not in (None, rates) or any(
             f'{key}.'.replace('[', '.').startswith(f'{prefix}.')
             for key in changed_keys for prefix in run.state.schedule_keys)
         self.new_schedule = run.state.restore(self._checkpoint, self._path, run.position,
@@ -67,9 +71,26 @@ class Restorer:
 
     @property
     def saved_lr(self) -> float | None:
-        state: Any = self._checkpoint.get('optimizer') or {}
-        state = state if 'param_groups' in state else next(iter(state.values()), {})
-        return state.get('param_groups', [{}])[0].get('lr')
+        return next((group.get('lr') for group in self._saved_groups()), None)
+
+    def _saved_groups(self) -> list[dict[str, Any]]:
+        state = self._checkpoint.get('optimizer') or {}
+        return [group for each in ([state] if 'param_groups' in state else state.values())
+                for group in each.get('param_groups', ())]
+
+    def _check_optimizers(self, changed_keys: list[str]) -> None:
+        old = sorted(len(group['params']) for group in self._saved_groups())
+        new = sorted(len(group['params']) for optimizer in self._run.optimizers
+                     for group in optimizer.param_groups)
+        if any(key.endswith('optimizer.type') for key in changed_keys):
+            problem = 'an optimizer of another type'
+        elif old != new:
+            problem = (f'an optimizer with {sum(old)} parameters in {len(old)} groups, and this '
+                       f'one has {sum(new)} in {len(new)}')
+        else:
+            return
+        raise ResumeError(f'{self._path} holds the state of {problem}. Undo the change, or use '
+                          'another work dir with load_from.')
 
     def _check_fit(self) -> None:
         run = self._run

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 from .. import files
 from ..checkpoints.catalog import Catalog
 from ..checkpoints.choosing import IN_MEMORY, Choice, Chooser
-from ..checkpoints.format import KEY
+from ..checkpoints.format import KEY, LAST_MODEL, MODEL_FOLDER
 from ..checkpoints.lock import FolderLock
 from ..checkpoints.reading import UnusableCheckpointError
 from ..checkpoints.weights import name_some, nonfinite, nonfinite_in
@@ -19,7 +19,8 @@ from ..data.cursor import Cursor
 from ..data.datasets import caching_transforms
 from ..data.seeding import Seeds
 from ..patching import Patches
-from ..run import Checkpoint, Listener, Run, Step
+from ..run import Checkpoint, Listener, ResumeError, Run, Step
+from ..stopping import status
 from .buckets import BucketWarmup
 from .collector import Collector
 from .reseeder import Reseeder
@@ -37,6 +38,7 @@ class Resumer(Listener):
         self._catalog: Catalog | None = None
         self._restorer: Restorer | None = None
         self._inexact: list[str] = []
+        self._last_status: dict[str, Any] = {}
         self._old_lr: float | None = None
         self.locks: list[FolderLock] = []
         self.damaged: set[Path] = set()
@@ -61,17 +63,29 @@ class Resumer(Listener):
         elif choice.path and choice.checkpoint is None:
             choice.checkpoint = run.read_checkpoint(choice.path, verify=False)
         run.resumed = choice.checkpoint is not None
+        self._last_status = run.ranks.decide(lambda: status.read(run.work_dir))
         self._take_over_data(run, own_seeds)
         self.collector = Collector(run, choice.line)
 
     def _choose(self, run: Run, loaded: Checkpoint | None) -> Choice:
         if self._settings.supervised:
             self._claim_folders(run)
-        self._catalog = Catalog({self._settings.folder: [], **run.state.stock_folders()})
+        folders = {self._settings.folder: [], **run.state.stock_folders()}
+        if (run.work_dir / MODEL_FOLDER).is_dir():
+            folders[run.work_dir / MODEL_FOLDER] = [LAST_MODEL]
+        self._catalog = Catalog(folders)
         self.damaged = {Path(problem.args[0]) for problem in self._catalog.unreadable}
         chooser = Chooser(self._catalog, run.work_dir, lambda path: self._read(run, path), run.warn)
         asked, path = run.state.requested()
+        if run.left_off == 'suspended' or (run.left_off and self._settings.automatic):
+            choice = chooser.newest()
+            if choice.path is None:
+                raise ResumeError('Training failed earlier, which may have left this runner half '
+                                  'updated, and there is no checkpoint. Build a new runner.')
+            return choice
         if loaded is not None:
+            if run.left_off:
+                run.warn('Training failed earlier, perhaps after an update that is now repeated.')
             return chooser.already_loaded(loaded['meta'])
         if asked and path:
             return chooser.named(path)
@@ -141,6 +155,10 @@ class Resumer(Listener):
         self._inexact = restorer.inexact
         self.already_saved = (restorer.stamp.get('writer') == KEY and not choice.new_line
                               and not restorer.renumbered)
+        if not self._last_status and run.work_dir != self._settings.folder == Path(
+                choice.path).parent and self._settings.automatic:
+            run.warn(f'This work dir is new, and goes on with the run in out_dir, '
+                     f'{self._settings.folder}. Another experiment needs an out_dir of its own.')
         if not self._is_over(run, restorer):
             ignored = ('; load_from is ignored because this run has checkpoints'
                        if run.load_from else '')
@@ -160,11 +178,17 @@ class Resumer(Listener):
         ended = stamp.get('ended') if stamp else 'finished' if run.complete else None
         if not ended or extended or (self.choice.explicit and not run.complete):
             return False
-        run.nothing_to_do, self.ended_before = True, ended
+        self.ended_before = ended
+        if self._last_status.get('closing') and self._settings.supervised:
+            run.say(f'This run was {ended} at {run.position}, but its closing hooks did not get '
+                    'to their end, so they run again.')
+            return True
+        run.nothing_to_do = True
         way_on = 'extend its schedule' + ('' if run.complete else
                                           f', or resume from {self.choice.path} by name')
         run.say(f'This run was already {ended} at {run.position}, so nothing is trained. To go '
-                f'on, {way_on}; to start over, use another work dir.')
+                f'on, {way_on}; to start over, use another work dir'
+                + ('.' if self._settings.folder == run.work_dir else ' and out_dir.'))
         return True
 
     def on_started(self, run: Run) -> None:

@@ -36,6 +36,7 @@ class Supervisor(Listener):
         self.reporter: Reporter | None = None
         self._agreement = Agreement(run.ranks)
         self._trap = SignalTrap(self.requests)
+        self._outcome: dict[str, Any] = {}
         self._started = False
         self._progressed = False
         self._can_stop_validation = False
@@ -52,6 +53,10 @@ class Supervisor(Listener):
         if self._resumer.locks and self.reporter is None:
             self.reporter = Reporter(run, self.requests)
             self.reporter.fields['locked'] = self._resumer.locks[0].supported
+
+    @property
+    def _fields(self) -> dict[str, Any]:
+        return self.reporter.fields if self.reporter else {}
 
     def _report(self, **fields: Any) -> None:
         if self.reporter is not None:
@@ -72,6 +77,8 @@ class Supervisor(Listener):
         self._saved_iter, self._saved_at = run.position.iter, time.monotonic()
         if self._resumer.choice.new_line:
             self.agreed |= Request.SAVE  # so that the new line is on disk from its start
+        if self._resumer.ended_before == 'cancelled':
+            self.requests.add(Request.CANCEL, 'it was cancelled before')
         self._report(deadline=self.link.deadline.end)
         run.say(f'mm_trainhooks {"; ".join(self._describe(signals))}.')
 
@@ -188,10 +195,9 @@ class Supervisor(Listener):
                         else 0 if requeued else self._settings.exit_code)
 
     def _requeue(self) -> bool:
-        fields = self.reporter.fields if self.reporter else {}
         latest = self.saver.latest
         requeued = self.link.requeue(None if latest is None else str(latest),
-                                     fields.get('launches_without_progress', 0))
+                                     self._fields.get('launches_without_progress', 0))
         self._report(requeued=requeued)
         return requeued
 
@@ -227,11 +233,14 @@ class Supervisor(Listener):
     def on_end(self, run: Run) -> None:
         self._agreement.finish()
         ended = 'finished' if run.complete else 'cancelled'
+        self._report(closing=True)
         self.saver.save_now(ended)
         reason = None if run.complete else self._cancel_reason
-        self._report(state=ended, reason=reason, launches_without_progress=0)
         if reason:
             run.say(f'Cancelled at {run.position}: {reason}.')
+        # The run has ended only once the closing hooks have too.
+        self._outcome = {'state': ended, 'closing': False, 'launches_without_progress': 0,
+                         'reason': reason or self._fields.get('save_error')}
 
     def on_pause(self, run: Run, paused: bool) -> None:
         if paused:
@@ -241,6 +250,7 @@ class Supervisor(Listener):
             self._clock = time.monotonic()
 
     def on_error(self, run: Run, error: BaseException) -> None:
+        self._outcome = {}
         self._open_status(run)
         reason = ('aborted by Ctrl-C' if isinstance(error, KeyboardInterrupt)
                   else f'{type(error).__name__}: {error}'[:2000])
@@ -252,5 +262,7 @@ class Supervisor(Listener):
                 self.saver.close()
         finally:
             self._trap.uninstall()
+            if self._outcome:
+                self._report(**self._outcome)
             if self.reporter is not None:
                 self.reporter.close()

@@ -21,6 +21,7 @@ from ..patching import Patches
 from ..run import Listener, Position, Run, Step, Suspended, UnsupportedError
 
 CallHooks = Callable[[], None]
+_LEFT_OFF = '_mm_trainhooks_left_off'
 
 
 class LeaveLoop(BaseException):
@@ -49,9 +50,12 @@ class _Batches:
 
 
 class Driver(Run):
+    runner: Any
+
     def __init__(self, work_dir: Path, logger: logging.Logger, by_epoch: bool,
                  loop_name: str) -> None:
         super().__init__(work_dir, logger, by_epoch)
+        self.left_off = getattr(self.runner, _LEFT_OFF, None)
         self.patches = Patches()
         self.stage: str | None = None  # whose hooks are running
         self.started = self.ended = self.closed = self.paused = False
@@ -100,6 +104,7 @@ class Driver(Run):
 
     def start(self) -> None:
         self.started = True
+        vars(self.runner).pop(_LEFT_OFF, None)
         if self.cursor is None:
             iteration, epoch = self._counters()
             self.position = Position(iteration, epoch, 0 if self.by_epoch else iteration)
@@ -120,8 +125,11 @@ class Driver(Run):
         except (LeaveLoop, Paused):
             raise
         except BaseException as error:
+            suspended = isinstance(error, Suspended)
+            if self.started:
+                setattr(self.runner, _LEFT_OFF, 'suspended' if suspended else 'failed')
             try:
-                if not self.closed and not isinstance(error, Suspended):
+                if not self.closed and not suspended:
                     self.emit('on_error', error)
             finally:
                 self.close()

@@ -14,7 +14,7 @@ from .. import files
 STATUS_NAME = 'status.json'
 FORMAT = 1
 HEARTBEAT_SECONDS = 5
-_CARRIED = ('launches_without_progress', 'save_seconds', 'validation_seconds')
+_CARRIED = ('closing', 'launches_without_progress', 'save_seconds', 'validation_seconds')
 
 
 def read(work_dir: Path) -> dict[str, Any]:

@@ -30,9 +30,10 @@ def test_last_best_and_numbered_files_across_stops(tmp_path, loop, rule, pick):
 
 def test_the_saver_alone_and_resuming_from_its_file(tmp_path):
     job = Job(tmp_path, hooks=[dict(type='CheckpointSaver')], stock_checkpoints=None)
-    job.launch(at={30: 'SIGKILL'}, expect=-9)
+    job.launch(at={15: 'SIGKILL'}, expect=-9)
+    job.launch(resume=job.work_dir / 'model/model_last.pth', at={30: 'SIGKILL'}, expect=-9)
     job.launch(resume=job.work_dir / 'model/model_last.pth')
-    assert job.iterations == [*range(30), *range(24, 36)]
+    assert job.iterations == [*range(15), *range(12, 30), *range(24, 36)]
     assert set(saved_at(job)) == {'model_last.pth', 'model_best.pth'}
 
 

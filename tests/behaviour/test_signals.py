@@ -122,3 +122,15 @@ def test_training_outside_the_main_thread_says_that_it_handles_no_signals(tmp_pa
 def test_workers_do_not_outlive_a_killed_trainer(tmp_path):
     launch = Job(tmp_path, workers=2, persistent=True).launch(at={15: 'SIGKILL'}, expect=-9)
     wait_for(lambda: not launch.survivors(), 10, 'the workers to exit')
+
+
+def test_a_notebook_trains_on_after_ctrl_c_in_a_validation(tmp_path, loop):
+    def drive(runner, train):
+        with pytest.raises(SystemExit):
+            train()
+        job.options.at.clear()
+        train()
+
+    job = Job(tmp_path, loop=loop, at={('val', 24, 1): 'SIGINT'})
+    job.launch(drive=drive)
+    job.assert_same_as_uninterrupted()

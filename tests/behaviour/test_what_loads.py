@@ -9,6 +9,10 @@ from harness import STACK, Job
 SKIP_HOOK = [dict(type='SamplerSkipIterationHook')]
 
 
+def recorder(runner):
+    return next(hook for hook in runner.hooks if hasattr(hook, 'options'))
+
+
 def first_iteration(job, **launch):
     job.forget_events()
     job.launch(**launch)
@@ -171,3 +175,50 @@ def test_a_newer_format_is_refused(tmp_path):
     torch.save(checkpoint, job.checkpoints[-1])
     assert 'has checkpoint format 2' in job.launch(expect=1).log
     assert len(job.steps) == 17
+
+
+def test_a_new_line_keeps_the_files_of_the_old_one_that_have_its_names(tmp_path):
+    job = Job(tmp_path)
+    job.launch()
+    before = {f'{path.name}.line0': path.read_bytes() for path in job.checkpoints}
+    job.launch(resume=job.work_dir / 'epoch_1.pth', lr=0.01)
+    assert {path.name: path.read_bytes() for path in job.work_dir.glob('*.line0')} == before
+
+
+def test_a_new_work_dir_with_an_old_out_dir_is_warned(tmp_path):
+    hooks = [dict(type='AutoResumeHook', out_dir=str(tmp_path / 'out'))]
+    first = Job(tmp_path / 'first', hooks=hooks)
+    first.launch(at={5: 'SIGTERM'}, expect=75)
+    assert 'an out_dir of its own' not in first.launch(at={7: 'SIGTERM'}, expect=75).log
+    assert 'an out_dir of its own' in Job(tmp_path / 'second', hooks=hooks).launch().log
+
+
+def test_training_again_after_a_failed_step_ignores_what_is_in_memory(tmp_path, loop):
+    def retry(runner, train):
+        with pytest.raises(MemoryError):
+            train()
+        recorder(runner).options.at.clear()
+        train()
+
+    job = Job(tmp_path, loop=loop, accumulate=2, hooks=[dict(type='AutoResumeHook', save_every=6)])
+    assert 'Resuming at iteration 6 ' in job.launch(at={9: 'raise'}, drive=retry).log
+    job.assert_same_as_uninterrupted(repeats=True)
+    log = Job(tmp_path / 'early').launch(at={2: 'raise'}, drive=retry, expect=1).log
+    assert 'Build a new runner' in log
+
+
+@pytest.mark.parametrize('ending', [{}, {17: 'cancel'}], ids=['finished', 'cancelled'])
+def test_closing_hooks_that_failed_run_again_once(tmp_path, loop, ending):
+    def fail_in_closing(runner, train):
+        setattr(recorder(runner), 'after_train' if STACK == 'engine' else 'after_run',
+                lambda runner: 1 / 0)
+        train()
+
+    job = Job(tmp_path, loop=loop)
+    job.launch(at=ending, drive=fail_in_closing, expect=1)
+    assert job.status['state'] == 'failed'
+    assert 'closing hooks' in job.launch().log
+    steps = 17 if ending else 36
+    assert (len(job.steps), job.stages[-1]) == (steps, ('end', steps))
+    assert job.status['state'] == ('cancelled' if ending else 'finished')
+    assert 'nothing is trained' in job.launch().log

@@ -253,3 +253,23 @@ def test_exact_resume_on_a_gpu(tmp_path, loop, amp):
     os.environ.setdefault('CUBLAS_WORKSPACE_CONFIG', ':4096:8')
     resumes_exactly(Job(tmp_path, loop=loop, device='cuda', workers=2, ema=True, config=config),
                     17, ('val', 24, 1))
+
+
+@pytest.mark.parametrize('change, cause', [
+    ({'optim_wrapper.optimizer.type': 'RMSprop'}, 'an optimizer of another type'),
+    ({'optim_wrapper.paramwise_cfg': dict(bias_lr_mult=2)}, 'this one has 6 in 6')])
+def test_an_optimizer_that_cannot_take_the_saved_state_is_refused(tmp_path, change, cause):
+    job = Job(tmp_path)
+    job.launch(at={5: 'SIGTERM'}, expect=75)
+    assert cause in job.launch(config=change, expect=1).log
+
+
+def test_val_after_a_run_that_was_already_finished(tmp_path):
+    def drive(runner, train):
+        train()
+        runner.message_hub.update_info('best_score', 0)
+        runner.val()
+
+    job = Job(tmp_path)
+    job.launch()
+    assert 'The best checkpoint with' in job.launch(drive=drive).log

@@ -47,6 +47,11 @@ def test_hooks_are_appended_and_the_configs_own_are_kept(configured):
                                     dict(type='mm_trainhooks.GradChecker')]
 
 
+def test_a_bare_resume_keeps_load_from_for_the_first_launch(configured):
+    cfg = configured('--resume', '--cfg-options', 'load_from=pretrained.pth')
+    assert (cfg.load_from, cfg.get('resume')) == ('pretrained.pth', None)
+
+
 def test_the_flags_of_mmdet3d(configured):
     cfg = configured('--amp', '--auto-scale-lr', '--sync_bn', 'torch', '--launcher', 'slurm',
                      '--local_rank', '1', '--work-dir', 'out', '--resume', 'there', '--hooks',

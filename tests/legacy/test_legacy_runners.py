@@ -24,6 +24,7 @@ class InSequences:
     """An endless batch sampler in which each slot walks through scenes, as StreamPETR's does."""
 
     def __init__(self, dataset, seed):
+        self.sampler = self
         self.size, self.slots = len(dataset), [[] for _ in range(4)]
 
     def __len__(self):
@@ -192,3 +193,20 @@ def test_an_evaluation_by_epoch_is_refused_by_the_iteration_runner(tmp_path):
     job = Job(tmp_path, config=dict(runner=dict(type='IterBasedRunnerWithCancel', max_iters=9)))
     assert "constructor='mm_trainhooks.WithCancel'" in job.launch(expect=1).log
     assert not job.steps
+
+
+def test_auto_resume_works_before_the_first_stock_file_and_revives_no_cancelled_run(tmp_path):
+    from mmdet.utils import find_latest_checkpoint
+
+    job = Job(tmp_path)
+    job.launch(at={5: 'SIGTERM'}, expect=75)
+    job.launch(resume=find_latest_checkpoint(str(job.work_dir)), at={17: 'cancel'})
+    job.launch(resume=find_latest_checkpoint(str(job.work_dir)))
+    assert job.iterations == list(range(17))
+
+
+def test_a_stamp_that_stock_resume_carried_along_is_ignored(tmp_path):
+    job = Job(tmp_path, validate=False)
+    job.launch(at={('after_train_epoch', 12): 'SIGTERM'}, expect=75)
+    job.launch(hooks=[], resume=job.checkpoints[-1], at={26: 'SIGKILL'}, expect=-9)
+    assert 'Resuming at iteration 24 (epoch 2, batch 0)' in job.launch().log

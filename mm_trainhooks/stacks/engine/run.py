@@ -191,6 +191,8 @@ class EngineRun(Driver):
 
     def _validate_now(self) -> None:
         if self.runner.val_loop is not None:
+            for metric in getattr(getattr(self.runner.val_loop, 'evaluator', None), 'metrics', ()):
+                metric.results.clear()  # of the same pass, if it was stopped in this process
             self.runner.val_loop.run()
         self.validation_pending = False
 
@@ -204,7 +206,7 @@ class EngineRun(Driver):
                 pass
             elif self.weight_loader is not None and self.load_from:
                 with serving(CheckpointLoader, self.load_from, self.weight_loader(self.load_from)):
-                    stock_load()
+                    self.runner.load_checkpoint(self.load_from)  # also after an earlier val()
             elif not (self.cursor is not None and self.state.asked):
                 stock_load()
             self.emit('on_loaded')
@@ -234,6 +236,9 @@ class EngineRun(Driver):
             loaders.stop_early_workers(self.loop)
             loaders.rewind_sampler(self.runner)
         self.start()
+        for hook in self.hooks if self.nothing_to_do else ():
+            if isinstance(hook, CheckpointHook):
+                hook.before_train(self.runner)  # or it would fail in a val() that follows
         if not self.by_epoch:
             batches = self.training_batches(None if self.loader_restarts else running)
             internals.set_running_iterator(self.loop, batches)

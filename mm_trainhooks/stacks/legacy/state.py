@@ -9,6 +9,7 @@ import mmcv
 import torch
 from mmcv.runner import CheckpointHook, load_state_dict
 
+from ... import files
 from ...checkpoints import format
 from ...checkpoints.plain import map_tensors
 from ...checkpoints.rank_state import Attributes
@@ -58,7 +59,13 @@ class LegacyState(StackState):
         return folders
 
     def note_latest(self, path: Path) -> None:
-        """`latest.pth` stays the stock hook's: stock `resume` needs files from between epochs."""
+        """`latest.pth` is the stock hook's, since stock `resume` needs files from between epochs.
+
+        But without one, mmdet's --auto-resume fails on the name `latest_iter.pth`.
+        """
+        link = self._run.work_dir / 'latest.pth'
+        if path.parent == link.parent and not link.exists():
+            files.replace_link(link, format.LATEST_LINK)
 
     def stateful(self) -> dict[str, Any]:
         owners = common.stateful(self._run.hooks, self._run.model)
