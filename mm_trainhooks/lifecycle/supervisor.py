@@ -18,7 +18,6 @@ from .scheduler_link import SchedulerLink
 from .settings import Settings
 
 _CTRL_C_EXIT_CODE = 130
-_STOP = SUSPEND | Request.CANCEL
 
 
 class Supervisor(Listener):
