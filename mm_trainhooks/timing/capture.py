@@ -13,11 +13,13 @@ from torch import profiler
 from .. import files, torch_internals
 from ..run import Run
 from . import operators
+from .old_profiler import OldProfiler
 from .operators import Operators
 
-# With stacks, torch 1.11 crashes the process when it exports a trace in which a backward operator
-# links to its forward one (in Kineto's handleLink). 1.12 is untried, and so left out too.
-STACKS_ARE_SAFE = not torch.__version__.startswith(('1.11.', '1.12.'))
+# torch 1.11's profiler crashes the process in two cases: with stacks, as it exports a trace in
+# which a backward operator links to its forward one; and now and then as it stops, if gloo has
+# been at work. 1.12 is untried, and so treated alike.
+FRAGILE = torch.__version__.startswith(('1.11.', '1.12.'))
 
 
 class StacksLostError(RuntimeError):
@@ -37,13 +39,22 @@ class Turns:
         if self.holder is not None or torch_internals.profiler_is_running():
             return False
         self.holder = user
-        if not self._warned and not torch.autograd.kineto_available():
+        if not self._warned:
             self._warned = True
-            self._run.warn(
-                f'torch {torch.__version__} was built without its profiler, Kineto. Profiles come '
-                'from the older autograd profiler: they show no GPU kernels, and TensorBoard '
-                'cannot open their traces. For full profiles install a torch from pytorch.org.')
+            self._warn_of_limits()
         return True
+
+    def _warn_of_limits(self) -> None:
+        if not torch.autograd.kineto_available():
+            problem = 'was built without its profiler, Kineto'
+        elif FRAGILE and self._run.ranks.size > 1:
+            problem = 'can crash when its profiler runs on several ranks'
+        else:
+            return
+        self._run.warn(
+            f'torch {torch.__version__} {problem}. Profiles come from the older autograd profiler: '
+            'they show no GPU kernels, and TensorBoard cannot open their traces. For full profiles '
+            'install torch 1.13 or later from pytorch.org.')
 
     def release(self, user: object) -> None:
         if self.holder is user:
@@ -55,6 +66,10 @@ class Capture:
         self._device = run.device
         self._label: Any = None
         self._running = False
+        self._profile: Any
+        if FRAGILE and run.ranks.size > 1:
+            self._profile = OldProfiler(self._device.type == 'cuda', warmup)
+            return
         activities = [profiler.ProfilerActivity.CPU]
         if self._device.type == 'cuda':
             activities.append(profiler.ProfilerActivity.CUDA)

@@ -10,7 +10,7 @@ from typing import Any, Iterator
 from ..diagnosis.probe import StepProbe
 from ..run import Listener, Run
 from . import operators, records
-from .capture import STACKS_ARE_SAFE, Capture, StacksLostError, Turns
+from .capture import FRAGILE, Capture, StacksLostError, Turns
 from .clock import PhaseClock
 from .operators import Operators
 
@@ -49,7 +49,7 @@ class Session(Listener):
 
     def _start(self, warmup: int = 0) -> None:
         if self._turns.take(self):
-            if self._stacks and not STACKS_ARE_SAFE:
+            if self._stacks and FRAGILE:
                 self._stacks = False
                 self._run.say('Profiling without Python stacks, which can crash this torch.')
             self._capture = Capture(self._run, self._stacks, warmup)

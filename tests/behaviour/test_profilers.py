@@ -11,7 +11,7 @@ from harness import Job, delays, toy
 from harness.jobs import wait_for
 from mm_trainhooks import cli
 from mm_trainhooks.stopping.requests import Request
-from mm_trainhooks.timing.capture import STACKS_ARE_SAFE
+from mm_trainhooks.timing.capture import FRAGILE
 from mm_trainhooks.timing.report.history import History
 from mm_trainhooks.timing.report.verdict import findings
 from mm_trainhooks.timing.transforms import REST
@@ -32,9 +32,7 @@ def read_trace(path):
     for event in events:
         assert event['ph'] in ('X', 'M', 'i', 's', 'f') and isinstance(event['name'], str)
         assert 'pid' in event and isinstance(event['ts'], numbers.Real)
-        if event['ph'] == 'X':
-            # torch 1.11 now and then gives no end to a memory event of another thread.
-            assert 'tid' in event and (event['dur'] >= 0 or event['name'] == '[memory]')
+        assert event['ph'] != 'X' or ('tid' in event and event['dur'] >= 0)
     return events
 
 
@@ -107,7 +105,7 @@ def test_the_schedule_counts_from_this_launch(tmp_path, loop):
         events = read_trace(path)
         assert any([4, 8] in event.get('args', {}).get('Input Dims', ()) for event in events)
         assert '[memory]' in names(path)
-        assert ('toy.py' in path.read_text(encoding='utf-8')) == STACKS_ARE_SAFE
+        assert ('toy.py' in path.read_text(encoding='utf-8')) != FRAGILE
 
 
 def test_a_trace_leaves_out_validation_and_goes_on_after_it(tmp_path, loop):
@@ -126,6 +124,13 @@ def test_outside_its_window_a_profiler_leaves_the_step_untouched(tmp_path, hook)
     job = Job(tmp_path, hooks=[hook], **ONE_EPOCH)
     job.launch(at=dict.fromkeys((1, 5, 12), note))
     assert [event['tapped'] for event in job.events('model')] == [False, True, False]
+
+
+@pytest.mark.skipif(not FRAGILE, reason='for the torch whose profiler gloo crashes')
+def test_many_cycles_on_two_ranks(tmp_path):
+    job = Job(tmp_path, ranks=2, samples=96, epochs=4, validate=False,
+              hooks=[RESUME, v2(wait=0, repeat=0)])
+    assert job.launch().log.count('Profile per step') == 16
 
 
 def test_a_run_that_is_too_short_says_so(tmp_path):
