@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import bisect
 import os
+import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,16 @@ from .operators import Operators
 # which a backward operator links to its forward one; and now and then as it stops, if gloo has
 # been at work. 1.12 is untried, and so treated alike.
 FRAGILE = torch.__version__.startswith(('1.11.', '1.12.'))
+_COLLECTIVE_PATIENCE_SECONDS = 60
+_GLOO_GRACE_SECONDS = 0.1
 
 
 class StacksLostError(RuntimeError):
-    """torch kept the name of a function that was freed meanwhile, as a module's body is."""
+    """torch's tracer of Python calls has failed.
+
+    It keeps the names of functions that are freed meanwhile, as a module's body is after its
+    import; and in 2.1 it sometimes sees more returns than calls.
+    """
 
 
 class Turns:
@@ -63,7 +70,7 @@ class Turns:
 
 class Capture:
     def __init__(self, run: Run, stacks: bool, warmup: int = 0) -> None:
-        self._device = run.device
+        self._device, self._ranks = run.device, run.ranks
         self._label: Any = None
         self._running = False
         self._profile: Any
@@ -101,10 +108,26 @@ class Capture:
         if self._running:
             self._running = False
             self.label(None)
+            self._let_collectives_end()
             try:
                 self._profile.stop()
             except UnicodeDecodeError:  # before 2.4, events are parsed here
                 raise StacksLostError from None
+            except RuntimeError as error:
+                if 'Python replay stack is empty' in str(error):
+                    raise StacksLostError from None
+                raise
+
+    def _let_collectives_end(self) -> None:
+        """One that outlives the profiler writes its end into freed memory (torch 1.13, 2.1)."""
+        if self._ranks.size == 1:
+            return
+        work = getattr(self._ranks, 'background', None)
+        deadline = time.monotonic() + _COLLECTIVE_PATIENCE_SECONDS
+        while work is not None and not work.is_completed() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        # gloo's thread tells the profiler only after it has woken whoever waits, as DDP does.
+        time.sleep(_GLOO_GRACE_SECONDS)
 
     def steps(self) -> list[Operators]:
         try:

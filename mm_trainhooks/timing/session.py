@@ -77,7 +77,7 @@ class Session(Listener):
             # An import happens once, so the second attempt is usually spared.
             self._stacks, self._lost_stacks = not self._lost_stacks, True
             self._run.logger.warning(
-                "torch's profiler garbles Python stacks when a module is imported while it runs. "
+                "torch's profiler garbled its Python stacks, as it does if a module is imported. "
                 'Profiling the next steps instead%s.', '' if self._stacks else ', without stacks')
             return []
         if path is not None:

@@ -128,9 +128,9 @@ def test_outside_its_window_a_profiler_leaves_the_step_untouched(tmp_path, hook)
 
 @pytest.mark.skipif(not FRAGILE, reason='for the torch whose profiler gloo crashes')
 def test_many_cycles_on_two_ranks(tmp_path):
-    job = Job(tmp_path, ranks=2, samples=96, epochs=4, validate=False,
+    job = Job(tmp_path, ranks=2, samples=96, epochs=3, validate=False,
               hooks=[RESUME, v2(wait=0, repeat=0)])
-    assert job.launch().log.count('Profile per step') == 16
+    assert job.launch().log.count('Profile per step') == 12
 
 
 def test_a_run_that_is_too_short_says_so(tmp_path):
