@@ -26,6 +26,7 @@ class Ranks:
         self.rank, self.size = rank_and_size()
         self.is_main = self.rank == 0
         self.group = dist.new_group(backend='gloo', timeout=TIMEOUT) if self.size > 1 else None
+        self.background: Any = None  # the latest collective that nobody waited for at once
 
     def share(self, value: T) -> T:
         """Rank 0's value."""

@@ -32,6 +32,7 @@ class Agreement:
         agreed = self.finish()
         self._view[0] = bits
         self._work = self._ranks.group.allreduce([self._word], self._options)
+        self._ranks.background = self._work
         return agreed
 
     def settle(self, bits: int) -> int:

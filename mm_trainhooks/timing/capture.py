@@ -122,7 +122,7 @@ class Capture:
         """One that outlives the profiler writes its end into freed memory (torch 1.13, 2.1)."""
         if self._ranks.size == 1:
             return
-        work = getattr(self._ranks, 'background', None)
+        work = self._ranks.background
         deadline = time.monotonic() + _COLLECTIVE_PATIENCE_SECONDS
         while work is not None and not work.is_completed() and time.monotonic() < deadline:
             time.sleep(0.005)
