@@ -94,3 +94,12 @@ def may_be_reducing(ddp: Any) -> bool:
     except (AttributeError, RuntimeError):
         return True
     return False
+
+
+def load_with_pickle_module(file: Any, module: Any, zipped: bool) -> Any:
+    """For torch 1.13, whose `load` takes a `pickle_module` and then uses plain pickle."""
+    serialization: Any = torch.serialization
+    if not zipped:
+        return serialization._legacy_load(file, 'cpu', module, encoding='utf-8')
+    with serialization._open_zipfile_reader(file) as archive:
+        return serialization._load(archive, 'cpu', module, encoding='utf-8')

@@ -1,6 +1,7 @@
 """Reads checkpoints: checked for damage, to the CPU, and without running their code."""
 from __future__ import annotations
 
+import functools
 import inspect
 import io
 import os
@@ -12,6 +13,7 @@ from typing import IO, Any, BinaryIO
 
 import torch
 
+from .. import torch_internals
 from ..run import Checkpoint, ResumeError
 from . import format
 from .plain import from_plain
@@ -46,13 +48,30 @@ def _trusted(name: str) -> bool:
     return any(Path(entry).expanduser().resolve() in (path, *path.parents) for entry in entries)
 
 
+@functools.lru_cache(maxsize=None)
+def _torch_heeds_pickle_module() -> bool:
+    """Tried, not told from the version: all safety rests on it."""
+    file = io.BytesIO()
+    torch.save(len, file)
+    file.seek(0)
+    try:
+        torch.load(file, pickle_module=restricted_pickle({}), **_OWN_FILTER)
+    except RefusedGlobalError:
+        return True
+    return False
+
+
 def load(file: BinaryIO, name: str, safe_globals: dict[str, Any], verify: bool = True) -> Any:
     """What `torch.load` would give. `name` is for messages and for the user's list of trust."""
     try:
-        _check_container(file, verify)
+        zipped = _is_zip(file)
+        if zipped:
+            _check_archive(file, verify)
         file.seek(0)
         module = pickle if _trusted(name) else restricted_pickle(safe_globals)
-        return torch.load(file, map_location='cpu', pickle_module=module, **_OWN_FILTER)
+        if _torch_heeds_pickle_module():
+            return torch.load(file, map_location='cpu', pickle_module=module, **_OWN_FILTER)
+        return torch_internals.load_with_pickle_module(file, module, zipped)
     except RefusedGlobalError as refused:
         raise UntrustedCheckpointError(
             f'{name} was not loaded, because that would run code: it calls {refused}. If you '
@@ -79,9 +98,7 @@ def _is_zip(file: BinaryIO) -> bool:
     return magic == _ZIP_MAGIC
 
 
-def _check_container(file: BinaryIO, verify: bool) -> None:
-    if not _is_zip(file):
-        return
+def _check_archive(file: BinaryIO, verify: bool) -> None:
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             if member.filename.endswith('/constants.pkl'):

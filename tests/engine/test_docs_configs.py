@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 import pytest
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
 
 from harness import Job, manual
 
@@ -41,3 +43,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             assert anchor in [re.sub(r'[^\w -]', '', title).lower().replace(' ', '-')
                               for title in re.findall(r'^#+ (.*)', path.read_text(), re.M)]
+
+
+def test_the_example_of_a_hook_point(tmp_path):
+    example, = (block for block in manual.blocks(manual.ROOT / 'docs/debugging.md', 'text')
+                if block.startswith('@HOOKS'))
+    job = Job(tmp_path, epochs=1,
+              hooks=[dict(type='GradChecker'), dict(type='ScaleHeadGradients')])
+    job.launch(before=lambda: exec(example, dict(HOOKS=HOOKS, Hook=Hook, __name__='project')))
+    plain = job.uninterrupted(hooks=[]).steps[0]
+    assert job.steps[0]['loss'] == plain['loss']
+    assert job.steps[0]['weights'] != plain['weights']

@@ -349,6 +349,7 @@ class LegacyRun(Driver):
         if not stamped:
             runner.meta.pop(format.KEY, None)
         try:
-            return stock_save(*args, **kwargs)
+            with self.state.stock_save_lock:
+                return stock_save(*args, **kwargs)
         finally:
             runner.meta = before

@@ -1,6 +1,7 @@
 """MMCV 1.x's checkpoints: what goes in, and how it comes back."""
 from __future__ import annotations
 
+import threading
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,6 +41,8 @@ class LegacyState(StackState):
     def __init__(self, run: LegacyRun) -> None:
         self._run = run
         self._runner = run.runner
+        # Stock removes `latest.pth` and then links it anew, which fails if we come in between.
+        self.stock_save_lock = threading.RLock()
         # Read now: in before_run these hooks rewrite their `out_dir`.
         self._stock_hooks = [(hook, common.hook_folder(hook.out_dir, run.work_dir))
                              for hook in run.hooks if isinstance(hook, CheckpointHook)]
@@ -64,8 +67,9 @@ class LegacyState(StackState):
         But without one, mmdet's --auto-resume fails on the name `latest_iter.pth`.
         """
         link = self._run.work_dir / 'latest.pth'
-        if path.parent == link.parent and not link.exists():
-            files.replace_link(link, format.LATEST_LINK)
+        with self.stock_save_lock:
+            if path.parent == link.parent and not link.exists():
+                files.replace_link(link, format.LATEST_LINK)
 
     def stateful(self) -> dict[str, Any]:
         owners = common.stateful(self._run.hooks, self._run.model)
