@@ -50,7 +50,9 @@ def _trusted(name: str) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _torch_heeds_pickle_module() -> bool:
-    """Tried, not told from the version: all safety rests on it."""
+    """Where in doubt, tried and not told from the version: all safety rests on it."""
+    if hasattr(torch.serialization, 'get_safe_globals'):  # 2.4 and later
+        return True
     file = io.BytesIO()
     torch.save(len, file)
     file.seek(0)
