@@ -23,8 +23,8 @@ TRUST_VARIABLE = 'MM_TRAINHOOKS_TRUST'
 _ZIP_MAGIC = b'PK\x03\x04'
 _PICKLE_MAGIC = b'\x80'  # torch's format before 1.6
 # With a pickle_module of our own, torch's own filter has to be off for that one call.
-_OWN_FILTER = ({'weights_only': False}
-               if 'weights_only' in inspect.signature(torch.load).parameters else {})
+_OWN_FILTER: dict[str, Any] = (
+    {'weights_only': False} if 'weights_only' in inspect.signature(torch.load).parameters else {})
 
 
 class UnusableCheckpointError(ResumeError):
