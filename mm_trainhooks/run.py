@@ -63,6 +63,7 @@ class Step:
     batch: Any = None
     indices: Sequence[Any] | None = None  # into the dataset, where known
     outputs: Any = None  # of train_step
+    reopened_loader: bool = False  # the pass before ran out, and this batch opens another
 
 
 class Listener:

@@ -74,6 +74,17 @@ def profiler_is_running() -> bool:
     return torch.autograd._profiler_enabled()
 
 
+def all_buffers(module: Any) -> dict[str, Any]:
+    """The module's own dict, with those that are None or not persistent."""
+    return module._buffers
+
+
+def is_inside_vmap(tensor: torch.Tensor) -> bool:
+    """Or any other functorch transform, whose tensors have no values to read."""
+    check = getattr(getattr(torch._C, '_functorch', None), 'is_functorch_wrapped_tensor', None)
+    return check is not None and check(tensor)
+
+
 def own_buffers(module: Any) -> dict[str, Any]:
     """A module's persistent buffers, with those that are still None: no public call has them."""
     return {name: value for name, value in module._buffers.items()

@@ -13,7 +13,7 @@ from ..stopping import control
 from ..stopping.requests import Request
 from ..timing import records
 from . import UsageError, report, train
-from .work_dir import read_status, running_launch
+from .work_dir import empty_folder, read_status, running_launch
 
 _POLL_SECONDS = 0.1
 _LEGACY_HOOKS: list[tuple[str, dict[str, Any]]] = [
@@ -32,13 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _scratch_folder(given: Path | None) -> Path:
     if given is None:
         return Path(tempfile.mkdtemp(prefix='mm_trainhooks-profile-'))
-    if given.exists() and (given.is_file() or any(given.iterdir())):
-        raise UsageError(f'--work-dir {given} is not an empty folder')
-    return given
+    return empty_folder('--work-dir', given)
 
 
 def _profile_config(args: argparse.Namespace) -> Path:
     config = str(args.target)
+    if args.target.suffix not in ('.py', '.json', '.yaml', '.yml'):
+        raise UsageError(f'{config} is neither a config file nor a work dir')
     if stacks.has_engine():
         from ..stacks.engine import configs, trial
     if not stacks.has_engine() or configs.is_legacy(config):
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f'there is no config file or work dir at {args.target}')
     work_dir = _profile_job(args) if args.target.is_dir() else _profile_config(args)
     profile = files.read_json(records.profile_path(work_dir))
-    report.show(work_dir)
+    report.show(work_dir, since_request=True)
     for trace in profile.get('traces', ()):
         print(f'Traces: {work_dir / trace}')
     if 'error' in profile:

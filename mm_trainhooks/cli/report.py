@@ -17,14 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                         help=f'where the page goes; WORK_DIR/{PAGE_NAME} by default')
 
 
-def show(work_dir: Path, out: Path | None = None) -> None:
+def show(work_dir: Path, out: Path | None = None, since_request: bool = False) -> None:
     from ..timing.report import page, summary
     from ..timing.report.history import History
 
     if not work_dir.is_dir():
         raise UsageError(f'{work_dir} is not a folder; give the work dir of a run')
     try:
-        history = History(work_dir)
+        history = History(work_dir, since_request)
         text, html = summary.render(history), page.render(history)
     except records.NewerFormatError as error:
         raise UsageError(error) from None
@@ -37,7 +37,10 @@ def show(work_dir: Path, out: Path | None = None) -> None:
     path = work_dir / PAGE_NAME if out is None else out / PAGE_NAME if out.is_dir() else out
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_text(path, html)
+        if path == out and (out.is_symlink() or (out.exists() and not out.is_file())):
+            out.write_text(html, 'utf-8', 'surrogateescape')  # a rename would destroy /dev/stdout
+        else:
+            files.write_text(path, html)
     except OSError as error:
         print(text)
         raise UsageError(f'{path} could not be written ({error.strerror}); choose another place '

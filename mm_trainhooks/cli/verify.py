@@ -12,6 +12,7 @@ from pathlib import Path
 from ..checkpoints.weights import name_some
 from ..diagnosis.differences import Comparison, Finding, Trace
 from . import UsageError, trial
+from .work_dir import empty_folder
 
 _FEWEST_ITERATIONS = 2
 
@@ -39,10 +40,10 @@ def _verify(command: trial.TrainingCommand, iterations: int, scratch: Path) -> i
         return command.launch(scratch / name, 'verify', iterations=iterations,
                               interrupt=interrupt, launch_key=key)
 
-    outcome = launch('straight', f'Training up to {iterations} iterations')
+    outcome = launch('straight', f'Training about {iterations} iterations')
     launch('again', 'Training them again')
     launch('interrupted', 'Training them a third time, with a stop halfway', interrupt=True)
-    iterations = outcome['iterations']
+    iterations = max(outcome['iterations'], len(Trace(scratch / 'straight')))
     stop = len(Trace(scratch / 'interrupted'))
     if stop >= iterations:
         raise UsageError(f'there was no point to stop at within {iterations} iterations, as '
@@ -93,6 +94,4 @@ def run(args: argparse.Namespace) -> int:
     if args.keep is None:
         with tempfile.TemporaryDirectory(prefix='mm_trainhooks-verify-') as folder:
             return _verify(command, args.iters, Path(folder))
-    if args.keep.exists() and (args.keep.is_file() or any(args.keep.iterdir())):
-        raise UsageError(f'--keep {args.keep} is not an empty folder')
-    return _verify(command, args.iters, args.keep)
+    return _verify(command, args.iters, empty_folder('--keep', args.keep))

@@ -39,3 +39,14 @@ def running_launch(work_dir: Path) -> str:
     if fields['state'] != 'running':
         raise UsageError(f'no job is running in {work_dir}: the run is {fields["state"]}')
     return fields['launch_id']
+
+
+def empty_folder(flag: str, path: Path) -> Path:
+    """Is made if it is missing."""
+    try:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise UsageError(f'{flag} {path} is not an empty folder')
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f'{flag} {path} cannot be used: {error.strerror}') from None
+    return path

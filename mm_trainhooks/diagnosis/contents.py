@@ -12,6 +12,8 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 import torch
 
+from ..torch_internals import is_inside_vmap
+
 _DEEPEST = 12
 _VALUES = (torch.Tensor, np.generic, bool, int, float, complex, str, bytes, type(None))
 # An object with such a field is a dataset, an optimizer wrapper or a runner, and leads everywhere.
@@ -63,7 +65,8 @@ def tensors_in(value: Any, path: str = '') -> Iterator[tuple[str, torch.Tensor]]
 
 def has_values(tensor: torch.Tensor) -> bool:
     return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_quantized
-                or tensor.device.type == 'meta' or getattr(tensor, 'is_nested', False))
+                or tensor.device.type == 'meta' or getattr(tensor, 'is_nested', False)
+                or is_inside_vmap(tensor))
 
 
 def dense_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,10 +9,11 @@ from torch.optim import Optimizer
 
 from ..run import Run
 from . import gradient_norms
+from .buffer_backup import BufferBackup
 from .gradient_norms import Reading
 from .gradient_use import GradientError, GradientUse
 from .naming import main_modules, nonfinite_values
-from .nonfinite import Fault, RunningStatistics, describe
+from .nonfinite import Fault, describe
 from .probe import GradientWatcher, StepProbe
 from .scalars import ScalarLog
 
@@ -37,7 +38,7 @@ class GradientGate(GradientWatcher):
         self._run, self._use, self._interval, self._action = run, use, interval, action
         self._probe = run.shared(StepProbe)
         self._scalars = run.shared(ScalarLog)
-        self._statistics = RunningStatistics(run.model) if action == 'skip' else None
+        self._buffers = BufferBackup(run.model) if action == 'skip' else None
         period = run.position.iter // interval
         self._streaks: dict[Optimizer, _Streaks] = defaultdict(lambda: _Streaks(period))
         self._quiet_until = 0
@@ -45,8 +46,12 @@ class GradientGate(GradientWatcher):
         self._probe.watchers.append(self)
 
     def begin_step(self) -> None:
-        if self._statistics is not None:
-            self._statistics.save()
+        if self._buffers is not None:
+            self._buffers.save()
+
+    def _restore_buffers(self) -> None:
+        if self._buffers is not None:
+            self._buffers.restore()
 
     def on_accumulated(self, optimizer: Optimizer, scaler: Any) -> None:
         """Each rank by itself; they compare notes at the update."""
@@ -59,6 +64,7 @@ class GradientGate(GradientWatcher):
                 if self._action == 'raise':
                     self._raise(describe([fault], self._run.ranks.size))
                 streaks.fault = streaks.fault or fault
+                self._restore_buffers()
 
     def allows_update(self, optimizer: Optimizer, scaler: Any) -> bool:
         """Every rank must call, and all get the same answer."""
@@ -85,8 +91,6 @@ class GradientGate(GradientWatcher):
         return True
 
     def _examine(self, reading: Reading) -> Fault | None:
-        if self._statistics is not None:
-            self._statistics.mend()
         broken = gradient_norms.look_closer(reading)
         if broken or nonfinite_values(self._probe.totals):
             return Fault.of(self._run, self._probe, self._use, broken)
@@ -98,6 +102,7 @@ class GradientGate(GradientWatcher):
         if self._action == 'warn':
             self._warn_sparingly(message)
             return True
+        self._restore_buffers()
         streaks.skips += 1
         if streaks.skips > MOST_SKIPS:
             self._raise(f'{message}\n  The {MOST_SKIPS} updates before it were skipped as well.')
@@ -135,5 +140,4 @@ class GradientGate(GradientWatcher):
                 if id(parameter) in self._use.names:
                     norms.setdefault(modules[self._use.names[id(parameter)]], []).append(norm)
             for module, parts in norms.items():
-                # MMEngine would average any name with `grad_norm` in it over ten intervals.
                 self._scalars.record_seldom(f'grad/{module}', math.hypot(*parts) / scale)

@@ -1,4 +1,4 @@
-"""Describes a step that went wrong, and undoes what its forward pass left behind."""
+"""Describes a step that went wrong."""
 from __future__ import annotations
 
 from typing import NamedTuple, Sequence
@@ -25,6 +25,7 @@ class Fault(NamedTuple):
     inputs: str
     weights: str
     samples: str
+    loss_seen: bool
 
     @classmethod
     def of(cls, run: Run, probe: StepProbe, use: GradientUse,
@@ -41,7 +42,8 @@ class Fault(NamedTuple):
                    by_module(names, use.trainable),
                    next(filter(set(names).__contains__, use.reached), ''),
                    name_some(nonfinite_values(run.step.batch)),
-                   by_module(nonfinite(use.parameters), use.parameters), name_samples(run.step))
+                   by_module(nonfinite(use.parameters), use.parameters), name_samples(run.step),
+                   bool(probe.totals or probe.terms))
 
 
 def describe(faults: Sequence[Fault], size: int) -> str:
@@ -60,41 +62,12 @@ def describe(faults: Sequence[Fault], size: int) -> str:
     if first.weights:
         lines.append(f'Not finite among the weights, before this update: {first.weights}')
     lines.append(f'Gradients: {first.gradients or "all finite"}')
-    if not first.losses:
+    if not first.loss_seen:
+        lines.append('The loss was not checked, since train_step calls backward by itself.')
+    elif not first.losses:
         lines.append('The loss is finite, so this was born in backward'
                      + (' on one rank or more' if size > 1 else '')
                      + (f', at or just behind {first.first}' if first.first else '')
                      + '. Look for sqrt, norm or acos at the edge of its domain, a NaN hidden by '
                        'torch.where, or an overflow.')
     return '\n  '.join(lines)
-
-
-class RunningStatistics:
-    """BatchNorm keeps a NaN that passes through it for ever, whether or not weights are updated."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._slots = [(module, name) for module in model.modules()
-                       for name in ('running_mean', 'running_var')
-                       if isinstance(getattr(module, name, None), torch.Tensor)]
-        self._buffers: list[torch.Tensor] = []
-        self._saved: torch.Tensor | None = None
-        self._settled = False
-
-    @torch.no_grad()
-    def save(self) -> None:
-        if not self._settled:
-            buffers = [getattr(module, name) for module, name in self._slots]
-            self._buffers = [each for each in buffers if not torch.nn.parameter.is_lazy(each)]
-            self._settled = len(self._buffers) == len(buffers)
-        if self._buffers:
-            device = self._buffers[0].device
-            self._saved = torch.cat([buffer if buffer.dim() == 1 and buffer.device == device
-                                     else buffer.flatten().to(device) for buffer in self._buffers])
-
-    @torch.no_grad()
-    def mend(self) -> None:
-        if self._saved is not None:
-            parts = self._saved.split([buffer.numel() for buffer in self._buffers])
-            for buffer, part in zip(self._buffers, parts):
-                if not torch.isfinite(buffer).all():
-                    buffer.copy_(part.view(buffer.shape))

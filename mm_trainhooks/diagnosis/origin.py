@@ -137,6 +137,7 @@ class OriginFinder(CallTracer):
         self._absorbed: dict[int, _Bad] = {}  # went into a call whose results were finite
         self._backward: list[tuple[Any, Origin]] = []
         self._bad_edges: dict[Any, list[Any]] = {}  # has every node of the graph seen so far
+        self._sent: dict[Any, int] = {}  # the worst that other nodes have passed to each
 
     def origins(self, raised: bool) -> list[Origin]:
         """The first one, and where an infinity then became a NaN."""
@@ -231,6 +232,11 @@ class OriginFinder(CallTracer):
             self._bad_edges[node] = [following for following, _ in bad]
             given = _gradients(Range.of(each) for each in incoming if each is not None)
             made = _gradients(each for _, each in bad)
+            for following, each in bad:
+                self._sent[following] = max(self._sent.get(following, FINITE), each.level)
+            if _worst(given.values()) > self._sent.get(node, FINITE):
+                place = f'a tensor hook or a sum of gradients, before {type(node).__name__}'
+                self._backward.append((node, Origin(call, inputs, line, given, place)))
             if _worst(made.values()) > _worst(given.values()):
                 self._backward.append((node, Origin(call, inputs, line, made, type(node).__name__,
                                                     given)))

@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from abc import ABC, abstractmethod
 from typing import Any, Callable
 
@@ -14,7 +15,8 @@ from .taps import SKIP, tap
 
 PARTS = ('to_device', 'forward', 'loss', 'backward', 'optimizer')
 _IN_STEP = frozenset(('step', *PARTS))
-_HOOK_POINTS = ('after_data_to_device', 'after_forward', 'after_parse_loss', 'after_backward')
+_HOOK_POINTS = {'after_data_to_device': ('data_batch',), 'after_forward': ('losses',),
+                'after_parse_loss': ('loss', 'log_vars'), 'after_backward': ()}
 
 
 def scaler_of(owner: Any) -> Any:
@@ -49,6 +51,8 @@ class StepProbe(Listener):
         self.terms: list[Any] = []
         self.totals: list[Any] = []
         self.clips_by_norm = False
+        # Users' hook points may change the weights, so merely looking at a run must not set this.
+        self.calls_hook_points = False
         self._run: Any = run
         self._patches = Patches()
         self._attached = False
@@ -68,7 +72,7 @@ class StepProbe(Listener):
             self._attached = True
             self._attach()
             self._parses = self._stock
-        if len(run.hooks) != self._hooks_seen:
+        if self.calls_hook_points and len(run.hooks) != self._hooks_seen:
             self._find_hook_points()
 
     def on_step_end(self, run: Run, step: Step) -> None:
@@ -82,14 +86,23 @@ class StepProbe(Listener):
     def _find_hook_points(self) -> None:
         hooks = self._run.hooks
         self._hooks_seen = len(hooks)
-        self._hook_points = {
-            point: [(method, set(inspect.signature(method).parameters))
-                    for method in (getattr(hook, point, None) for hook in hooks)
-                    if callable(method)]
-            for point in _HOOK_POINTS}
+        self._hook_points = {point: [] for point in _HOOK_POINTS}
+        for hook, (point, offered) in itertools.product(hooks, _HOOK_POINTS.items()):
+            method = getattr(hook, point, None)
+            if not callable(method):
+                continue
+            signature = inspect.signature(method)
+            names = set(offered) & set(signature.parameters)
+            try:
+                signature.bind(None, **dict.fromkeys(names))
+            except TypeError:  # it may have that name for another purpose
+                self._run.warn(f'{type(hook).__name__}.{point}{signature} is not called as a hook '
+                               f'point, which takes ({", ".join(("runner", *offered))}).')
+            else:
+                self._hook_points[point].append((method, names))
 
     def _call_hooks(self, point: str, **offered: Any) -> None:
-        methods, run = self._hook_points[point], self._run
+        methods, run = self._hook_points.get(point), self._run
         if not methods:
             return
         phase = run.phase

@@ -46,9 +46,9 @@ class ScalarLog(ABC):
     def record(self, name: str, value: float) -> None:
         """Log a value of this iteration beside the losses. Call before `on_step_end`."""
 
+    @abstractmethod
     def record_seldom(self, name: str, value: float) -> None:
         """For a value that comes once in many iterations, too old to be averaged with the last."""
-        self.record(name, value)
 
     @abstractmethod
     def latest(self, name: str) -> float | None:

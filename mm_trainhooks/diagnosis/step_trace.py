@@ -62,7 +62,7 @@ def _attributes(run: Run) -> dict[str, str]:
                if not type(hook).__module__.startswith(_LIBRARIES)]
     for prefix, owner in owners:
         found.update({f'{prefix}.{name}'.lstrip('.'): value for name, value in vars(owner).items()
-                      if name not in _EVERY_MODULE_HAS})
+                      if name not in _EVERY_MODULE_HAS and not callable(value)})
     return {name: digest(dict(itertools.islice(leaves(value), _MOST_LEAVES_IN_AN_ATTRIBUTE)))
             for name, value in found.items()}
 

@@ -35,9 +35,10 @@ def tap(patches: Patches, target: Any, name: str, before: Callable[..., Any],
     before = uncompiled(before)
     after = after and uncompiled(after)
 
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self is not target:
-            return unbound(self, *args, **kwargs) if unbound else original(*args, **kwargs)
+    # Not `self`, by which a CallTracer would take this for a method of the model.
+    def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if owner is not target:
+            return unbound(owner, *args, **kwargs) if unbound else original(*args, **kwargs)
         interest = before(*args, **kwargs)
         result = None if interest is SKIP else original(*args, **kwargs)
         if after is not None and interest is not False:

@@ -30,8 +30,11 @@ class _Traced:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._traced[0], name, value)
 
+    def __delattr__(self, name: str) -> None:
+        delattr(self._traced[0], name)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _Traced, self._traced
+        return type(self), self._traced
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         transform, label, folder = self._traced
@@ -43,6 +46,13 @@ class _Traced:
         return result
 
 
+class _TracedWrapper(_Traced):
+    """mmcv finds the transforms inside another by iterating over it."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._traced[0])
+
+
 def _trace(pipeline: Any, path: str, folder: Path) -> None:
     if not isinstance(pipeline, list):
         inner = getattr(pipeline, 'transforms', None)
@@ -52,9 +62,10 @@ def _trace(pipeline: Any, path: str, folder: Path) -> None:
     for index, transform in enumerate(pipeline):
         place = f'{path}[{index}]'
         _trace(transform, place, folder)
-        if callable(transform) and type(transform) is not _Traced:
+        if callable(transform) and not issubclass(type(transform), _Traced):
             name = getattr(transform, '__name__', type(transform).__name__)
-            pipeline[index] = _Traced(transform, f'{name} ({place})', folder)
+            kind = _TracedWrapper if hasattr(type(transform), '__iter__') else _Traced
+            pipeline[index] = kind(transform, f'{name} ({place})', folder)
 
 
 def trace_transforms(dataset: Any, folder: Path) -> None:

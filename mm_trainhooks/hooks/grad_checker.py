@@ -31,7 +31,7 @@ class GradChecker(Listener):
         self._cleanup = contextlib.ExitStack()
 
     def on_setup(self, run: Run) -> None:
-        run.shared(StepProbe)
+        run.shared(StepProbe).calls_hook_points = True
         run.shared(CrashRecorder)
         self._use = GradientUse(run)
         self._cleanup.callback(self._use.close)

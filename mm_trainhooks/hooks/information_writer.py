@@ -25,13 +25,15 @@ def _means(sums: Sums) -> dict[str, float]:
 
 def _describe(means: Mapping[str, float]) -> str:
     """The heads of a loss follow it in brackets."""
-    parts = []
+    heads: dict[str, list[str]] = {}
     for name, value in means.items():
-        if name.rpartition('/head')[0] not in means:
-            heads = ' '.join(f'{head:.4g}' for other, head in means.items()
-                             if other.startswith(f'{name}/head'))
-            parts.append(f'{name} {value:.4g}' + (f' [{heads}]' if heads else ''))
-    return '  '.join(parts)
+        loss, _, number = name.rpartition('/head')
+        if loss in heads and number.isdigit():
+            heads[loss].append(f'{value:.4g}')
+        else:
+            heads[name] = []
+    return '  '.join(f'{name} {means[name]:.4g}' + (f' [{" ".join(parts)}]' if parts else '')
+                     for name, parts in heads.items())
 
 
 class InformationWriter(Listener):

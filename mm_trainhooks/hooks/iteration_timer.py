@@ -3,6 +3,7 @@ from __future__ import annotations
 import logging
 
 from .. import arguments
+from ..diagnosis.probe import StepProbe
 from ..diagnosis.scalars import ScalarLog
 from ..lifecycle.settings import Settings
 from ..run import Listener, Run, Step
@@ -24,6 +25,7 @@ class IterationTimer(Listener):
         self.warmup_iter = arguments.whole_number('warmup_iter', warmup_iter, least=0)
 
     def on_setup(self, run: Run) -> None:
+        run.shared(StepProbe).calls_hook_points = True
         self._clock = run.shared(PhaseClock)
         self._clock.warmup = self.warmup_iter
         self._recorder = run.shared(Recorder)
@@ -53,17 +55,17 @@ class IterationTimer(Listener):
         """Every rank enters."""
         seconds = sum(totals.seconds.values())
         means = totals.means
-        ranks = run.ranks.gather((means, seconds and totals.samples / seconds,
-                                  self._recorder.measure_memory()))
+        ranks = run.ranks.gather((means, totals.samples, self._recorder.measure_memory()))
         if not ranks or not all(rank[0] for rank in ranks):
             return {}
-        rate, peak = sum(rank[1] for rank in ranks), max(rank[2] for rank in ranks)
+        rate, peak = sum(rank[1] for rank in ranks) / seconds, max(rank[2] for rank in ranks)
         parts = ', '.join(f'{phase} {units.interval(mean)}' for phase, mean in means.items())
         left = self._clock.seconds_left(steps_left)
         run.say(f'{title}: {units.interval(seconds / totals.steps)} a step ({parts}); '
                 f'{units.number(rate)} samples/s; peak memory {units.size(peak)}'
                 + (f'; {arguments.describe_duration(left)} left' if left else ''))
-        self._name_straggler(run, stragglers.find(dict(enumerate(rank[0] for rank in ranks))))
+        self._name_straggler(run, stragglers.find(stragglers.without_waits_for_rank_0(
+            dict(enumerate(rank[0] for rank in ranks)))))
         return {**{f'timing/{phase}': mean for phase, mean in means.items()},
                 'timing/samples_per_second': rate, 'timing/peak_memory': peak}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import pdb
+import re
 import sys
 import traceback
 from abc import ABC, abstractmethod
@@ -16,17 +17,20 @@ from ..checkpoints import objects, rank_state
 from ..checkpoints.weights import Mismatch, buffer_slots, name_some, nonfinite
 from ..data.datasets import DrawnIndices, forget_object_cursors, transforms
 from ..data.seeding import SeededBatch, reseed
-from ..diagnosis.contents import digest, leaves, tensors_in
+from ..diagnosis import taps
+from ..diagnosis.contents import digest, has_values, leaves, tensors_in
 from ..diagnosis.module_calls import CallTracer, describe_module
 from ..diagnosis.origin import NAN, Breakpoint, Origin, OriginFinder, Range
 from ..patching import Patches
 from ..run import Checkpoint, Position, ResumeError, Run
 from .crash import restore_generators
+from .replay_probe import ReplayProbe
 from .trial import Trial
 
 # Where the failed run seeded no sample, a fault in an augmentation may take some draws to meet.
 _DRAWS_WITHOUT_SEEDS = 20
-_PLUMBING = (__file__, torch.nn.modules.module.__file__)  # left out of tracebacks
+_PLUMBING = (__file__, taps.__file__, torch.nn.modules.module.__file__)  # left out of tracebacks
+_WORDS_COMPARED = 6  # of two exceptions, from the type on
 
 
 @dataclass
@@ -39,6 +43,11 @@ class _Attempt:
 
 
 class Replayer(Trial, ABC):
+    def __init__(self, folder: str, probed: bool) -> None:
+        """`probed` says that the failed run had a hook that turns on users' hook points."""
+        super().__init__(folder)
+        self._probed = probed
+
     @abstractmethod
     def begin_epoch(self, run: Any) -> None:
         """Bring the runner and its hooks to the epoch of `run.position`."""
@@ -59,6 +68,9 @@ class Replayer(Trial, ABC):
 
     def _replay(self, run: Run) -> None:
         self._infinite_by_design = set(nonfinite(run.model.state_dict()))
+        self._initial_buffers = {name: buffer.clone() for name, buffer in run.model.named_buffers()
+                                 if has_values(buffer)}
+        self._probe = ReplayProbe(run) if self._probed else None
         lines: list[str] = []
         for number, path in enumerate(self.plan.details['files']):
             try:
@@ -90,7 +102,7 @@ class Replayer(Trial, ABC):
             record['state_dict'] = self._nearest_weights(run, lines)
         self._check_fit(run, record['state_dict'])
         attempts = []
-        for attempt in self._attempts(run, record):
+        for attempt in self._with_and_without_bad_buffers(run, record):
             attempts.append(attempt)
             if attempt.recurs:
                 lines += attempt.lines
@@ -116,6 +128,24 @@ class Replayer(Trial, ABC):
         mismatch = Mismatch.between(run.model, weights, free=buffer_slots(run.model))
         if mismatch:
             self.plan.refuse(f'the saved weights belong to another model: {mismatch}')
+
+    def _with_and_without_bad_buffers(self, run: Run, record: Checkpoint) -> Iterator[_Attempt]:
+        """Most often it was the failed step that spoilt them, so at first they are mended."""
+        saved, slots = record['state_dict'], buffer_slots(run.model)
+        bad = [name for name in nonfinite(saved)
+               if name in slots and name not in self._infinite_by_design
+               and not name.endswith(('running_mean', 'running_var'))]  # no input to training
+        if not bad:
+            yield from self._attempts(run, record)
+            return
+        mended = {name: _mended(saved[name], self._initial_buffers.get(name)) for name in bad}
+        for record['state_dict'], remark in (
+                ({**saved, **mended}, 'This starts from their initial values.'),
+                (saved, 'With their initial values the step passes, so look at what fills them.')):
+            for attempt in self._attempts(run, record):
+                attempt.lines.insert(
+                    0, f'These buffers were saved not finite: {name_some(bad, 4)}. {remark}')
+                yield attempt
 
     def _attempts(self, run: Run, record: Checkpoint) -> Iterator[_Attempt]:
         """Loaded again under its seeds, a batch is as it was before the step changed it in place.
@@ -164,7 +194,9 @@ class Replayer(Trial, ABC):
         self._load_weights(run, record)  # the report shows parameters as they were
         attempt.origins = finder.origins(raised=error is not None)
         # A forward pass that raised never showed whether what it made would have done harm.
-        attempt.recurs = bool(finder.bad_losses) or any(each.operation for each in attempt.origins)
+        gradients = self._probe.bad_gradients if self._probe else []
+        attempt.recurs = bool(finder.bad_losses or gradients
+                              or any(each.operation for each in attempt.origins))
         if attempt.recurs or error is not None:
             attempt.lines += self._bad_beforehand(run, record, batch, bool(attempt.origins))
         if attempt.origins:
@@ -172,6 +204,11 @@ class Replayer(Trial, ABC):
             attempt.lines += [f'It became a NaN in {each.place}.' for each in attempt.origins[1:]]
         if finder.bad_losses:
             attempt.lines.append(f'Not finite in the end: {name_some(finder.bad_losses)}.')
+        elif gradients and not attempt.origins:
+            attempt.lines.append(
+                f'The gradients of {name_some(gradients, 4)} are not finite, though every '
+                "operation's were. Look at hooks that change gradients, or for a sum that "
+                'overflows.')
         if error is not None:
             names = {id(module): describe_module(name, module)
                      for name, module in run.model.named_modules()}
@@ -209,13 +246,14 @@ class Replayer(Trial, ABC):
             reseed(record['step_key'], cuda)
         elif record['generators']:
             restore_generators(record['generators'], cuda)
-        tracer.start()
-        try:
-            self.train_on(run, batch)
-        except Exception as error:
-            return error
-        finally:
-            tracer.stop()
+        with self._probe.step(batch) if self._probe else contextlib.nullcontext():
+            tracer.start()
+            try:
+                self.train_on(run, batch)
+            except Exception as error:
+                return error
+            finally:
+                tracer.stop()
         return None
 
     def _debug(self, run: Run, record: Checkpoint, attempt: _Attempt) -> None:
@@ -224,6 +262,12 @@ class Replayer(Trial, ABC):
         elif attempt.error is not None:
             pdb.post_mortem(attempt.error.__traceback__)
         sys.stdout.flush()
+
+
+def _mended(saved: torch.Tensor, initial: torch.Tensor | None) -> torch.Tensor:
+    if initial is None or initial.shape != saved.shape:
+        initial = torch.zeros_like(saved)
+    return torch.where(saved.isfinite(), saved, initial.to(saved))
 
 
 def _copy(batch: Any) -> Any:
@@ -250,10 +294,7 @@ def _raised(attempt: _Attempt, error: Exception, record: Checkpoint, doing: str,
     owners = [names.get(id(frame.f_locals.get('self'))) for frame, _ in frames]
     place = next((f', in {owner}' for owner in reversed(owners) if owner), '')
     summary = ''.join(traceback.format_exception_only(type(error), error))
-    # A message may hold an address, a size or a time, so the same function will do too.
-    same = type(error).__name__ in record['traceback'] and (
-        summary.strip() in record['traceback']
-        or f', in {frames[-1][0].f_code.co_name}\n' in record['traceback'])
+    same = ' '.join(_words(summary)[:_WORDS_COMPARED]) in ' '.join(_words(record['traceback']))
     stack = traceback.StackSummary.extract(
         entry for entry in frames if not entry[0].f_code.co_filename.startswith(_PLUMBING))
     attempt.error = error
@@ -261,6 +302,11 @@ def _raised(attempt: _Attempt, error: Exception, record: Checkpoint, doing: str,
     attempt.lines += [f'{doing} raises {"the saved" if same else "another"} exception{place}:',
                       *''.join([*stack.format(), summary]).splitlines()]
     return attempt
+
+
+def _words(text: str) -> list[str]:
+    """Without numbers, since a message may hold an address, a size or a time."""
+    return re.sub(r'0x[0-9a-f]+|-?\d[\d.]*', '#', text).split()
 
 
 def _last_lines(record: Checkpoint) -> list[str]:

@@ -32,5 +32,6 @@ class Verifier(Trial):
 
     def on_safe_point(self, run: Run, between_steps: bool) -> None:
         # On MMCV 1.x a validation has its safe point inside a step that is not yet recorded.
-        if run.position.iter >= self._iterations and run.step is None:
+        # Going on to the next update makes sure that the resumed optimizer has stepped.
+        if run.position.iter >= self._iterations and run.step is None and not run.gradients_pending:
             self.leave(run)

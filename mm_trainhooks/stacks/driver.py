@@ -66,7 +66,7 @@ class Driver(Run):
         self._feeds: dict[int, Feed] = {}
         self._source: Iterator[Fetched] | None = None
         self._epoch_open = False
-        self._stepped = False
+        self._stepped = self._ran_out = False
         self._validating = False
 
     # What a stack adds.
@@ -312,6 +312,7 @@ class Driver(Run):
         except Exception:
             step.indices = self._feeds[id(self.loader)].indices_awaited
             raise
+        step.reopened_loader, self._ran_out = self._ran_out, fetched is None
         if fetched is None:
             self.step = None
             if self.by_epoch:
@@ -328,7 +329,7 @@ class Driver(Run):
         fetched = self._fetch_from_pass()
         if fetched is None and not self.by_epoch:
             cursor.start_pass(cursor.pass_number + 1)
-            self._source = None
+            self._source, self._ran_out = None, True
             fetched = self._fetch_from_pass()
             if fetched is None:
                 raise ValueError('The training loader yields no batch.')

@@ -17,17 +17,10 @@ from .. import hooks
 from ..data.seeding import reseed
 from ..lifecycle.trial import Plan
 from ..patching import callers
+from . import outputs
 from .registration import SCOPE
 
 TRIAL_HOOK = 'MMTrainhooksTrial'
-# Sections whose hooks and metrics write files, and the keys that say where.
-_WRITERS = ('default_hooks', 'custom_hooks', 'checkpoint_config', 'evaluation', 'val_evaluator',
-            'visualizer')
-_OUTPUT_KEYS = ('out_dir', 'output_dir', 'save_dir', 'log_dir', 'work_dir', 'tmpdir',
-                'jsonfile_prefix', 'outfile_prefix', 'pklfile_prefix', 'submission_prefix')
-# Any other path there that leads into the real work dir is an output too, except for these.
-_INPUT_KEYS = ('ann_file', 'data_root')
-_INPUT_SUFFIXES = ('.pth', '.pt', '.py')
 # The trial's own AutoResumeHook replaces two; the rest end runs or share memory with real jobs.
 _NEVER_IN_A_TRIAL = {'AutoResumeHook', 'SamplerSkipIterationHook', 'HangWatchdogHook',
                      'RuntimeProfiler', 'RuntimeProfilerV2', 'DataCacheOperator'}
@@ -57,11 +50,7 @@ def settings(folder: str) -> dict[str, Any]:
     cfg = stack.load(plan.config, _parse_options(plan.cfg_options, stack.DictAction))
     work_dirs = [*plan.real_work_dirs,
                  cfg.get('work_dir') or os.path.join('work_dirs', Path(plan.config).stem)]
-    # With work_dir='.', every path in the project would count as an output.
-    real = [folder for folder in work_dirs if not _is_inside(os.curdir, folder)]
-    for section in cfg.keys() & _WRITERS:
-        cfg[section] = _redirected(cfg[section], plan.work_dir / 'outputs', real)
-    cfg['work_dir'] = str(plan.work_dir)
+    outputs.redirect(cfg, plan.work_dir, work_dirs)
     stack.isolate(cfg, plan)
     cfg['custom_hooks'] = _hooks(cfg, plan)
     stack.register(plan.task)
@@ -87,26 +76,6 @@ def _parse_options(words: Sequence[str], action: Any) -> dict[str, Any]:
     return parser.parse_args(words).options or {}
 
 
-def _redirected(value: Any, scratch: Path, real: list[str], key: Any = None) -> Any:
-    if isinstance(value, dict):
-        return {name: _redirected(item, scratch, real, name) for name, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return type(value)(_redirected(item, scratch, real) for item in value)
-    if key == 'resume_from':  # MMCV 1.x's EMA hooks resume by themselves
-        return None
-    if isinstance(value, (str, Path)) and (key in _OUTPUT_KEYS or (
-            Path(value).suffix not in _INPUT_SUFFIXES and key not in _INPUT_KEYS
-            and any(_is_inside(value, folder) for folder in real))):
-        scratch.mkdir(parents=True, exist_ok=True)
-        return str(scratch / Path(value).name)
-    return value
-
-
-def _is_inside(path: str | Path, folder: str | Path) -> bool:
-    absolute = Path(os.path.realpath(path))
-    return Path(os.path.realpath(folder)) in (absolute, *absolute.parents)
-
-
 def _hooks(cfg: dict[str, Any], plan: Plan) -> list[dict[str, Any]]:
     def name(entry: dict[str, Any]) -> str:
         return str(entry.get('type')).rpartition('.')[2]
@@ -115,7 +84,9 @@ def _hooks(cfg: dict[str, Any], plan: Plan) -> list[dict[str, Any]]:
     trial: dict[str, Any] = {'type': TRIAL_HOOK, 'folder': plan.folder}
     if plan.task == 'replay':
         ours = {hook.__name__ for hook in hooks.PUBLIC}
-        return [trial, *(entry for entry in entries if name(entry) not in ours)]
+        probed = any(name(entry) in ('GradChecker', 'IterationTimer') for entry in entries)
+        return [{**trial, 'probed': probed},
+                *(entry for entry in entries if name(entry) not in ours)]
     own = next((entry for entry in entries if name(entry) == 'AutoResumeHook'), None)
     return [{**trial, 'compiled': bool(cfg.get('compile')), 'had_hook': own is not None},
             {'type': f'{SCOPE}.AutoResumeHook', 'exact': (own or {}).get('exact', True),

@@ -19,16 +19,20 @@ class TimedStep(NamedTuple):
     samples: int
     opens_epoch: bool  # so its wait for data includes the start of the workers
     seconds: dict[str, float]
+    notes: dict[str, float]
 
 
 class Totals:
     def __init__(self) -> None:
         self.steps = self.samples = 0
+        self.epoch_start_wait = 0.0
         self.seconds: dict[str, float] = defaultdict(float)
 
     def add(self, step: TimedStep) -> None:
         self.steps += 1
         self.samples += step.samples
+        if step.opens_epoch:
+            self.epoch_start_wait += step.seconds.get('data', 0)
         totals = self.seconds
         for phase, seconds in step.seconds.items():
             totals[phase] += seconds
@@ -37,6 +41,7 @@ class Totals:
         """Given empty totals, a copy."""
         rest = Totals()
         rest.steps, rest.samples = self.steps - earlier.steps, self.samples - earlier.samples
+        rest.epoch_start_wait = self.epoch_start_wait - earlier.epoch_start_wait
         if rest.steps:
             rest.seconds.update({phase: seconds - earlier.seconds.get(phase, 0)
                                  for phase, seconds in self.seconds.items()})
@@ -75,6 +80,7 @@ class PhaseClock(Listener):
         self.warmup = 1
         self.profiled = False  # set by a profiler, for the step under way
         self.readers: list[Callable[[TimedStep], None]] = []
+        self.take_notes: Callable[[], dict[str, float]] = dict  # as each step ends on the host
         self.totals = Totals()
         self.wall: dict[str, float] = defaultdict(float)
         self.steps_seen = 0
@@ -150,7 +156,8 @@ class PhaseClock(Listener):
         self.profiled = False
         self.wall[kind] += sum(seconds.values())
         timed = TimedStep(run.position.iter, batch_size(run, step),
-                          step.position.inner_iter == 0, seconds)
+                          step.position.inner_iter == 0 or step.reopened_loader, seconds,
+                          self.take_notes())
         if self._timeline is None:
             if kind == 'training':
                 self._deliver(timed)

@@ -15,7 +15,7 @@ from ..diagnosis.scalars import ScalarLog
 from ..run import Listener, Run, Step
 from ..stopping.deadline import process_start
 from . import phases, records
-from .clock import PhaseClock, TimedStep
+from .clock import PhaseClock, TimedStep, Totals
 from .series import Series
 
 _CURVES = {'total_loss': 'loss', 'grad_norm': 'grad_norm'}  # `loss` is taken, by the phase
@@ -29,6 +29,11 @@ def _usable_cpus() -> int:
     return os.cpu_count() or 1
 
 
+def _as_keys(totals: Totals) -> dict[str, Any]:
+    return {'steps': totals.steps, 'samples': totals.samples, 'phases': totals.seconds,
+            'epoch_start_wait': totals.epoch_start_wait}
+
+
 class Recorder(Listener):
     """Rank 0 keeps the history of the run; the others keep the totals of their last launch."""
 
@@ -37,14 +42,13 @@ class Recorder(Listener):
         self.peak_memory = 0
         self._run = run
         self._clock = run.shared(PhaseClock)
-        self._clock.readers.append(self._note)
         self._path = records.rank_path(run.work_dir, run.ranks.rank)
         self._launch: dict[str, Any] = {}
         self._earlier: list[dict[str, Any]] = []
         self._series = Series()
         self._unrecorded = 0.0  # from the start of the process to that of the clock
         self._born = time.time()
-        self._epoch_start_wait = 0.0
+        self._request: tuple[int, Totals] | None = None
         self._due = 0.0
         self._writer: threading.Thread | None = None
         self._warned = False
@@ -60,6 +64,8 @@ class Recorder(Listener):
         self._on_cuda = run.device.type == 'cuda'
         started = min(process_start(), self._born) if whole else self._born
         if run.ranks.is_main:
+            self._clock.readers.append(self._add_point)
+            self._clock.take_notes = self._curves
             started = max(started, min(self._take_up_history(run), self._born))
         self._unrecorded = self._born - started
         loader = run.loader
@@ -70,7 +76,7 @@ class Recorder(Listener):
             'world_size': run.ranks.size, 'cpus': _usable_cpus(),
             'num_workers': loader.num_workers,
             'persistent_workers': bool(loader.persistent_workers),
-            'first_iter': run.position.iter, 'max_iters': run.max_iters}
+            'by_epoch': run.by_epoch, 'first_iter': run.position.iter, 'max_iters': run.max_iters}
         self._due = time.monotonic() + _FIRST_WRITE_SECONDS
         self.write()
 
@@ -89,16 +95,21 @@ class Recorder(Listener):
                                                 for kind in phases.RECURRING)
         return self._earlier[-1]['updated'] if self._earlier else 0
 
-    def _note(self, step: TimedStep) -> None:
-        if step.opens_epoch:
-            self._epoch_start_wait += step.seconds.get('data', 0)
-        if self._run.ranks.is_main:
-            values = {**step.seconds, 'time': sum(step.seconds.values())}
-            for name, logged_as in _CURVES.items():
-                value = self._scalars.latest(logged_as)
-                if value is not None:
-                    values[name] = value
-            self._series.add(len(self._earlier), step.iteration, values)
+    def note_request(self) -> None:
+        """The steps from here on are also totalled apart, for whoever asks about the present."""
+        self._request = self._run.position.iter, self._clock.totals.since(Totals())
+
+    def _curves(self) -> dict[str, float]:
+        values = {}
+        for name, logged_as in _CURVES.items():
+            value = self._scalars.latest(logged_as)
+            if value is not None:
+                values[name] = value
+        return values
+
+    def _add_point(self, step: TimedStep) -> None:
+        self._series.add(len(self._earlier), step.iteration,
+                         {**step.seconds, 'time': sum(step.seconds.values()), **step.notes})
 
     def on_step_outputs(self, run: Run, step: Step) -> None:
         # MMEngine's logger resets the peak, so it is read just before that has its turn.
@@ -116,24 +127,32 @@ class Recorder(Listener):
         return self.peak_memory
 
     def on_step_end(self, run: Run, step: Step) -> None:
-        if time.monotonic() >= self._due and not (self._writer and self._writer.is_alive()):
+        if (time.monotonic() >= self._due and self._has_news
+                and not (self._writer and self._writer.is_alive())):
             self._due = time.monotonic() + _WRITE_SECONDS
             self._writer = threading.Thread(target=self._store, args=(self._encode(),),
                                             name='mm_trainhooks-timing', daemon=True)
             self._writer.start()
 
+    @property
+    def _has_news(self) -> bool:
+        """Until it has timed a step, a rank keeps the launch that the verdict is still on."""
+        return self._run.ranks.is_main or self._clock.totals.steps > 0
+
     def write(self) -> None:
         if self._writer is not None:
             self._writer.join(_WRITE_SECONDS)
-        self._store(self._encode())
+        if self._has_news:
+            self._store(self._encode())
 
     def _encode(self) -> str:
         totals, wall = self._clock.totals, self._clock.wall_so_far()
         wall['starting'] = wall.get('starting', 0) + self._unrecorded
         launch = {**self._launch, 'updated': time.time(), 'last_iter': self._run.position.iter,
-                  'steps': totals.steps, 'samples': totals.samples, 'phases': totals.seconds,
-                  'epoch_start_wait': self._epoch_start_wait, 'wall': wall,
-                  'peak_memory': self.measure_memory()}
+                  **_as_keys(totals), 'wall': wall, 'peak_memory': self.measure_memory()}
+        if self._request is not None:
+            iteration, before = self._request
+            launch['since_request'] = {'requested_at': iteration, **_as_keys(totals.since(before))}
         return records.encode({'launches': [*self._earlier, launch], 'width': self._series.width,
                                'points': self._series.points})
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import files
-from ..run import Run, Step
+from ..run import Run, Step, UnsupportedError
 from . import operators
 from .capture import Capture
 from .clock import batch_size
@@ -88,6 +88,7 @@ class StepSession(Session):
                 return
             self._turn_step()
             if self._capture is None and not self.profiled:
+                self._write_timings()  # so that every rank's are there before rank 0's profile
                 self._start(self._warmup)
             if self._capture is not None and self._warmup:
                 self._warmup -= 1
@@ -98,7 +99,7 @@ class StepSession(Session):
         self._timing_transforms = False
         try:
             self._timer = TransformTimer(run.loader)
-        except OSError as error:  # no memory for one more process
+        except (OSError, UnsupportedError) as error:  # a fork may find no memory
             run.warn(f'The pipeline could not be timed: {error}.')
 
     @property
@@ -175,12 +176,15 @@ class StepSession(Session):
             else:
                 self._transforms = result
         summary, self._summary = self._summary, None
-        recorder = self._run.find(Recorder)
-        if recorder is not None:
-            recorder.write()  # so that whoever waits for the profile finds fresh timings too
+        self._write_timings()
         self._record({**summary, 'transforms': self._transforms})
         if self.profiled:
             self._finish()
+
+    def _write_timings(self) -> None:
+        recorder = self._run.find(Recorder)
+        if recorder is not None:
+            recorder.write()
 
     def _stop_timer(self) -> None:
         timer, self._timer = self._timer, None

@@ -7,8 +7,8 @@ from typing import Mapping, NamedTuple
 from . import phases, units
 
 # All ranks take equally long for a step, so only its parts tell. A model may also make ranks wait
-# for each other inside the second group (SyncBatchNorm), which is why it is asked last.
-_OWN_WORK = (('data', 'to_device', 'hooks', 'optimizer'), ('forward', 'backward'))
+# for each other inside the later groups (SyncBatchNorm), which is why they are asked last.
+_OWN_WORK = (('data', 'to_device', 'hooks', 'optimizer'), ('forward', 'backward'), ('step',))
 _LEAST_SHARE = 0.15
 _LEAST_SECONDS = 0.002
 
@@ -23,6 +23,21 @@ class Straggler(NamedTuple):
         return (f'Rank {self.rank} holds the others up: {phases.STEP[self.phase]} takes it '
                 f'{units.interval(self.seconds)} a step, against {units.interval(self.usual)} '
                 'on the others')
+
+
+def without_waits_for_rank_0(means: Mapping[int, Mapping[str, float]]
+                             ) -> dict[int, dict[str, float]]:
+    """Rank 0 saves and evaluates apart from its steps; the others wait for that inside theirs."""
+    levelled = {rank: dict(each) for rank, each in means.items()}
+    for each in levelled.values():
+        excess = sum(each.values()) - sum(means[0].values())
+        longest = sorted(each, key=lambda phase: means[0].get(phase, 0) - each[phase])[:1]
+        for phase in ('sync', 'loss', *longest):
+            waited = min(excess, each.get(phase, 0))
+            if waited > 0:
+                each[phase] -= waited
+                excess -= waited
+    return levelled
 
 
 def find(means: Mapping[int, Mapping[str, float]]) -> Straggler | None:

@@ -13,6 +13,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..data.datasets import transforms
+from ..run import UnsupportedError
+from . import descriptors
 
 REST = 'dataset, outside the transforms'
 _MOST_SAMPLES = 64
@@ -89,15 +91,15 @@ class _Stopwatch:
 def _sample(dataset: Any, results: Any) -> None:
     torch.set_num_threads(1)  # as in a worker
     stopwatch, count = _Stopwatch(), 0
+
+    def load() -> Any:
+        return dataset[random.randrange(len(dataset))]
+
     try:
-        if isinstance(dataset, IterableDataset):
-            load = iter(dataset).__next__
-        else:
-            def load() -> Any:
-                return dataset[random.randrange(len(dataset))]
+        descriptors.unshare()
         load()
         deadline = time.monotonic() + _SAMPLING_SECONDS
-        with stopwatch.watching(dataset), contextlib.suppress(StopIteration):
+        with stopwatch.watching(dataset):
             while count < _LEAST_SAMPLES or (count < _MOST_SAMPLES and time.monotonic() < deadline):
                 stopwatch.time(REST, load)
                 count += 1
@@ -122,6 +124,9 @@ class TransformTimer:
         if not loader.num_workers:
             self._undo.enter_context(self._stopwatch.watching(loader.dataset))
             return
+        if isinstance(loader.dataset, IterableDataset):
+            raise UnsupportedError("reading a stream could use up training's samples, so that "
+                                   'takes num_workers=0')
         context: Any = loader.multiprocessing_context or multiprocessing
         self._results, sender = context.Pipe(duplex=False)
         self._undo.callback(self._results.close)

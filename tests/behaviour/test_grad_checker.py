@@ -199,6 +199,18 @@ def test_skip_drops_that_update_on_all_ranks(tmp_path, net, options, unchanged):
                               'iteration 4 ')
 
 
+@pytest.mark.parametrize('accumulate', [1, 2])
+def test_skip_puts_back_all_buffers(tmp_path, accumulate):
+    def note(runner):
+        toy.record('buffers', digest=toy.digest(
+            buffer for buffer in runner.model.buffers() if buffer.is_floating_point()))
+
+    job = checked(tmp_path, 'HugeInput', dict(on_nonfinite='skip'), accumulate=accumulate)
+    assert len(said(job.launch(env=at(5), at={4: note, 5: note, 7: note}))) == 1
+    before, skipped, later = job.events('buffers')
+    assert before == skipped != later
+
+
 def test_skip_gives_up_after_too_many_in_a_row(tmp_path):
     job = checked(tmp_path, 'SqrtAtZero', dict(on_nonfinite='skip'), epochs=3)
     log = job.launch(expect=1, env=at(*range(1, 11), *range(12, 37))).log
@@ -252,7 +264,8 @@ def test_module_norms_are_not_averaged_with_those_of_earlier_intervals(tmp_path)
         toy.record('norm', value=runner.message_hub.get_scalar('train/grad/net.head').current()
                    if STACK == 'engine' else runner.log_buffer.val_history['grad/net.head'][-1])
 
-    job = checked(tmp_path)
+    job = checked(tmp_path, config={'log_processor.mean_pattern': 'loss|head'}
+                  if STACK == 'engine' else {})
     shown = re.findall(r'grad/net.head: ([\d.]+)', job.launch(at={12: look}).log)
     assert float(shown[-1]) == pytest.approx(job.events('norm')[0]['value'], abs=1e-4)
     assert shown[0] != shown[-1]

@@ -6,6 +6,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from harness import STACK, Job
+from mm_trainhooks.hooks.information_writer import _describe
 
 HOOKS = [dict(type='AutoResumeHook'), dict(type='InformationWriter')]
 EPOCH_TAG = 'train/{}' if STACK == 'engine' else 'train/{}_epoch'
@@ -91,3 +92,8 @@ def test_a_list_from_train_step_does_not_break_the_stacks_logger(tmp_path):
 
     log = Job(tmp_path, hooks=HOOKS[1:], epochs=1).launch(drive=return_lists).log
     assert 'loss_box 7 [1 2 4]' in log and 'loss_box: 7.0000' in log
+
+
+def test_a_name_that_only_begins_like_a_head_keeps_its_place():
+    means = {'loss': 3, 'loss/head0': 1, 'loss/head1': 2, 'loss/heading': 0.5}
+    assert _describe(means) == 'loss 3 [1 2]  loss/heading 0.5'

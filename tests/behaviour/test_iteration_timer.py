@@ -8,6 +8,7 @@ import torch
 
 from harness import STACK, Job, delays
 from mm_trainhooks import cli
+from mm_trainhooks.timing.clock import PhaseClock
 from mm_trainhooks.timing.report.history import History
 from mm_trainhooks.timing.report.verdict import findings
 
@@ -48,6 +49,55 @@ def test_ranks_that_are_equally_slow_have_no_straggler(tmp_path):
                                          **ONE_EPOCH))
     assert 'holds the others up' not in job.launch().log
     assert verdict(job).culprit == 'backward'
+
+
+def test_waiting_for_rank_0_to_save_is_no_part_of_a_step(tmp_path):
+    def slow_storage():
+        save = torch.save
+        torch.save = lambda *args, **kwargs: (time.sleep(0.7), save(*args, **kwargs))[1]
+
+    job = Job(tmp_path, **delays.planted('forward', hooks=[TIMER], ranks=2, samples=96, epochs=1,
+                                         loop='iter', validate=False, stock_checkpoints=5))
+    job.launch(before=slow_storage)
+    assert verdict(job).culprit == 'forward'
+
+
+def test_a_launch_that_times_no_step_leaves_the_verdict_alone(tmp_path):
+    job = Job(tmp_path, **delays.planted('forward@1', hooks=[RESUME, TIMER], ranks=2, samples=96))
+    job.launch(at={8: 'SIGTERM'}, expect=75)
+    job.launch(at={10: 'raise'}, expect=1)
+    assert len(History(job.work_dir).launches) == 2 and verdict(job).culprit == 'rank 1'
+
+
+def test_the_sleep_between_passes_is_not_blamed_on_the_workers(tmp_path):
+    job = Job(tmp_path, hooks=[TIMER], loop='iter', sampler='finite', samples=32, **ONE_EPOCH)
+    job.launch()
+    assert 'at the start of each pass' in verdict(job).advice
+
+
+def test_a_loss_stays_with_its_step_when_the_device_reports_late(tmp_path):
+    class Late:
+        """Stands in for a GPU that is two steps behind."""
+
+        steps = 0
+
+        def mark(self, phase): ...
+
+        def end_step(self, keep):
+            self.steps += keep
+
+        def finished_steps(self):
+            while self.steps > 2:
+                self.steps -= 1
+                yield {'forward': 1.0}
+
+    def install(runner):
+        runner.call_hook.__self__.find(PhaseClock)._timeline = Late()
+
+    job = Job(tmp_path, hooks=[TIMER], **ONE_EPOCH)
+    job.launch(at={1: install})
+    assert [point['sums']['total_loss'][0] for point in History(job.work_dir).points] == (
+        pytest.approx([step['loss'] for step in job.steps[1:-2]]))
 
 
 def test_a_slow_hook_is_blamed(tmp_path):

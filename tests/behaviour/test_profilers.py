@@ -1,6 +1,7 @@
 """RuntimeProfiler, RuntimeProfilerV2, and profiling a running job."""
 import json
 import numbers
+import os
 import re
 
 import pytest
@@ -10,11 +11,12 @@ import mm_trainhooks
 from harness import Job, delays, toy
 from harness.jobs import wait_for
 from mm_trainhooks import cli
+from mm_trainhooks.run import UnsupportedError
 from mm_trainhooks.stopping.requests import Request
 from mm_trainhooks.timing.capture import FRAGILE
 from mm_trainhooks.timing.report.history import History
 from mm_trainhooks.timing.report.verdict import findings
-from mm_trainhooks.timing.transforms import REST
+from mm_trainhooks.timing.transforms import REST, TransformTimer
 
 RESUME, TIMER = dict(type='AutoResumeHook'), dict(type='IterationTimer')
 ONE_EPOCH = dict(epochs=1, validate=False, stock_checkpoints=None)
@@ -212,6 +214,20 @@ def test_a_delay_in_the_pipeline_is_blamed_on_its_transform(tmp_path, place, nam
     assert ('outside its transforms' if name == REST else f'transform is {name}') in verdict.advice
 
 
+def test_timing_the_pipeline_moves_no_file_that_a_worker_reads(tmp_path):
+    job = Job(tmp_path, dataset='harness.delays.RecordFile', workers=1, hooks=[RESUME, v2()],
+              **ONE_EPOCH)
+    job.launch()
+    assert REST in dict(History(job.work_dir).transforms)
+    job.assert_same_as_uninterrupted(hooks=[RESUME])
+
+
+def test_a_stream_with_workers_is_not_read_a_second_time():
+    with pytest.raises(UnsupportedError, match='num_workers=0'):
+        TransformTimer(torch.utils.data.DataLoader(torch.utils.data.ChainDataset([]),
+                                                   num_workers=1))
+
+
 def test_the_pipeline_is_left_as_it_was(tmp_path):
     def note(runner):
         loader = getattr(runner, 'data_loader', None) or runner.train_dataloader
@@ -225,14 +241,15 @@ def test_the_pipeline_is_left_as_it_was(tmp_path):
                                                                                     (True, True)]
 
 
+def hold(runner):
+    toy.record('held')
+    supervisor = next(listener for listener in runner.call_hook.__self__.listeners
+                      if hasattr(listener, 'requests'))
+    wait_for(lambda: supervisor.requests.reason(Request.PROFILE))
+
+
 @pytest.mark.parametrize('ranks, loop', [(1, 'iter'), (2, 'epoch')])
 def test_a_running_job_is_profiled_on_request(tmp_path, capsys, ranks, loop):
-    def hold(runner):
-        toy.record('held')
-        supervisor = next(listener for listener in runner.call_hook.__self__.listeners
-                          if hasattr(listener, 'requests'))
-        wait_for(lambda: supervisor.requests.reason(Request.PROFILE))
-
     job = Job(tmp_path, ranks=ranks, loop=loop, samples=48 * ranks, workers=1, persistent=True,
               dataset='harness.delays.Samples')
     launch = job.start(at={2: hold}, on_rank=0)
@@ -248,6 +265,24 @@ def test_a_running_job_is_profiled_on_request(tmp_path, capsys, ranks, loop):
     job.assert_same_as_uninterrupted()
     assert cli.main(['profile', str(job.work_dir)]) == 2
     assert 'no job is running' in capsys.readouterr().err
+
+
+def test_a_request_is_answered_with_the_present_pace(tmp_path, capsys):
+    def slow_down(runner):
+        os.environ['TOY_DELAY'] = 'loader'
+        hold(runner)
+
+    job = Job(tmp_path, **delays.planted('', hooks=[RESUME, TIMER], loop='iter', epochs=11,
+                                         validate=False, stock_checkpoints=None))
+    launch = job.start(at={100: slow_down})
+    try:
+        wait_for(lambda: job.events('held'))
+        assert cli.main(['profile', str(job.work_dir)]) == 0
+    finally:
+        launch.wait()
+    output = capsys.readouterr().out
+    assert float(re.search(r'waiting for data +([\d.]+) ms', output)[1]) > 900 * delays.SECONDS
+    assert int(re.search(r'(\d+) steps timed', output)[1]) < 30
 
 
 @pytest.mark.parametrize('name, arguments, message', [

@@ -81,6 +81,36 @@ def test_an_overflow_in_a_method_that_also_holds_a_mask(tmp_path, capfd):
     assert '\n    weights = (-x).exp()\n' in output
 
 
+def test_a_buffer_that_the_failed_step_spoilt_is_not_blamed(tmp_path, capfd):
+    output = failed(tmp_path, 'SpoilsItsMemory').replay(capfd)
+    assert 'saved not finite: net.memory. This starts from their initial values.' in output
+    assert 'made a NaN in net.stem (Stem).' in output
+
+
+def test_a_buffer_that_an_earlier_step_spoilt_is_blamed(tmp_path, capfd):
+    output = failed(tmp_path, 'SpoilsItsMemoryForLater').replay(capfd)
+    assert 'saved not finite: net.memory. With their initial values the step passes' in output
+
+
+def test_a_gradient_that_a_tensor_hook_spoils(tmp_path, capfd):
+    output = failed(tmp_path, 'BadTensorHook').replay(capfd)
+    assert 'in net.stem (Stem), in a tensor hook or a sum of gradients, before MulBack' in output
+    assert '\n    doubled = features * 2\n' in output
+
+
+@pytest.mark.parametrize('accumulate', [1, 2])
+def test_a_gradient_that_a_hook_point_spoils(tmp_path, capfd, loop, accumulate):
+    project = failed(tmp_path, loop=loop, accumulate=accumulate,
+                     hooks=[*CHECKED, dict(type='SpoilsGradients')])
+    assert 'The gradients of net.backbone.0.weight are not finite' in project.replay(capfd)
+
+
+def test_another_error_in_the_same_method_is_not_the_saved_one(tmp_path, capfd, monkeypatch):
+    project = failed(tmp_path, 'Reshapes')
+    monkeypatch.setenv('CODE_IS_CHANGED', '1')
+    assert 'raises another exception, in net.stem' in project.replay(capfd, expect=1)
+
+
 def test_a_nan_that_the_batch_brings(tmp_path, capfd):
     output = failed(tmp_path, dataset='HoldsNan').replay(capfd)
     assert re.search(r'The batch itself holds values that are not finite, in x.*1 NaN', output)

@@ -87,13 +87,30 @@ def test_joins_in_mid_run_and_follows_accumulation(tmp_path):
 
 
 def test_hook_points_come_in_order_and_before_clipping(tmp_path):
-    job = Job(tmp_path, **SHORT, clip=True)
+    job = Job(tmp_path, **SHORT, clip=True, hooks=[dict(type='IterationTimer')])
     job.launch(drive=probed(Points()))
     points = job.events('point')
     assert [point['name'] for point in points] == ['data', 'forward', 'loss', 'backward'] * 12
     assert [point['value'] for point in points[:3]] == [4, ['loss_cls'], True]
     assert points[3]['value'] > 0.6
     assert parts(job) == [list(PARTS)] * 12
+
+
+def test_hooks_that_only_look_turn_on_no_hook_point(tmp_path):
+    job = Job(tmp_path, **SHORT, hooks=[dict(type=name) for name in (
+        'InformationWriter', 'RuntimeProfiler', 'HangWatchdogHook')])
+    job.launch(drive=probed(Points()))
+    assert len(job.steps) == 12 and not job.events('point')
+
+
+def test_a_method_that_only_shares_a_name_is_not_called(tmp_path):
+    class Activations(Hook):
+        def after_forward(self, module, inputs, output):
+            raise AssertionError
+
+    job = Job(tmp_path, **SHORT, hooks=[dict(type='GradChecker')])
+    log = job.launch(drive=probed(Activations())).log
+    assert log.count('Activations.after_forward(module, inputs, output) is not called') == 1
 
 
 def test_custom_train_step_stays_step_where_parts_cannot_be_told(tmp_path):

@@ -2,6 +2,7 @@
 import sys
 
 import pytest
+import torch
 
 from harness import STACK, planted
 from harness.project import Project, fork_trials
@@ -109,6 +110,34 @@ def test_accumulation_can_leave_no_point_to_stop_at(tmp_path, capfd):
     assert 'raise --iters' in Project(tmp_path, accumulate=8).verify(capfd, expect=2)
 
 
+def test_the_runs_go_on_until_an_update_has_followed_the_resume(tmp_path, capfd):
+    project = Project(tmp_path, accumulate=4,
+                      hooks=[dict(type='GradChecker'), dict(type='ShrinksUpdates')])
+    output = project.verify(capfd, expect=1)
+    assert 'Resuming after iteration 4' in output and 'differs, first in iteration 8' in output
+    assert 'parse_losses' not in output  # GradChecker's own patch is no lost state
+
+
+@pytest.mark.skipif(torch.__version__.startswith('1.'), reason='needs vmap')
+def test_a_module_that_is_called_under_vmap(tmp_path, capfd):
+    assert 'resumes exactly' in Project(tmp_path, net='harness.planted.Mapped').verify(capfd)
+
+
+def test_transforms_that_share_their_random_parameters(tmp_path, capfd):
+    pytest.importorskip('mmcv.transforms')
+    project = Project(tmp_path, dataset='harness.planted.SharesRandomParameters')
+    assert 'resumes exactly' in project.verify(capfd)
+
+
+def test_weights_in_the_real_work_dir_can_be_read_but_not_written(tmp_path, capfd, monkeypatch):
+    project = Project(tmp_path, hooks=[dict(type='Export', file=str(tmp_path / 'work/net.pth'))])
+    project.launch()
+    before = project.files()
+    monkeypatch.setenv('EXPORT_EXISTS', '1')
+    assert 'resumes exactly' in project.verify(capfd)
+    assert project.files() == before
+
+
 def test_the_real_run_and_its_slurm_job_are_left_alone(tmp_path, capfd, monkeypatch):
     project = Project(tmp_path, stock_checkpoints=2, hooks=[
         dict(type='AutoResumeHook', out_dir=str(tmp_path / 'work/saves'), time_limit='1h'),
@@ -147,6 +176,7 @@ def test_a_script_that_adds_the_real_work_dir_is_stopped_before_it_writes(tmp_pa
     (['--iters', '1'], '--iters 1 leaves no room'),
     (['--cfg-options', 'lr'], "'lr' is not KEY=VALUE"),
     (['--keep', '{folder}'], 'is not an empty folder'),
+    (['--keep', '{config}/runs'], 'cannot be used: Not a directory'),
     (['--', sys.executable, 'train.py'], 'must name the config'),
     (['--', '{folder}/absent', '{config}'], 'could not be started'),
     (['--', 'true', '{config}'], 'ended without running'),

@@ -112,3 +112,16 @@ def test_data_samples_are_named_by_their_files():
     assert name_samples(Step(Position(), batch, [4, 9])) == (
         'dataset indices 4, 9; img_path a.png, b.png')
     assert nonfinite_values(batch) == ['data_samples[1].gt_instances.bboxes = nan']
+
+
+def test_a_loss_that_cannot_be_seen_is_not_called_finite(tmp_path):
+    def train_step(model, data, optim_wrapper):
+        (model(data['x'], data['y'], mode='loss')['loss_cls'] * float('nan')).backward()
+        optim_wrapper.step()
+
+    def drive(runner, train):
+        runner.model.__class__ = type('Own', (type(runner.model),), {'train_step': train_step})
+        train()
+
+    log = Job(tmp_path, hooks=[dict(type='GradChecker')]).launch(drive=drive, expect=1).log
+    assert 'The loss was not checked' in log and 'The loss is finite' not in log

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from harness import planted  # noqa: F401 - registers Diary
+from harness.project import Project
 from mm_trainhooks import cli
+from mm_trainhooks.timing.report.history import History
 
 CONFIGS = Path(__file__).parents[2] / 'configs'
 
@@ -26,10 +29,23 @@ def test_a_config_is_profiled_and_leaves_no_other_trace(tmp_path):
     assert not (tmp_path / 'real').exists() and not list(scratch.rglob('*.pth'))
 
 
+def test_hooks_write_elsewhere_and_the_workers_lead_is_not_timed(tmp_path):
+    project = Project(tmp_path, workers=1, loop='iter', epochs=4,
+                      hooks=[dict(type='Diary', file=str(tmp_path / 'work/diary.txt'))])
+    scratch = tmp_path / 'scratch'
+    project.launch(drive=lambda *_: cli.main(
+        ['profile', str(project.config), '--work-dir', str(scratch)]))
+    assert not (project.work_dir / 'diary.txt').exists()
+    assert (scratch / 'outputs/diary.txt').exists()
+    history = History(scratch)
+    assert (history.points[0]['first'], history.launch['steps']) == (15, 20)
+
+
 def test_mistakes_are_explained(tmp_path, capsys):
     (tmp_path / 'old.py').write_text('total_epochs = 3')
     for arguments, message in (
             ([tmp_path / 'none'], 'there is no config file or work dir'),
+            ([CONFIGS.parent / 'LICENSE'], 'neither a config file nor a work dir'),
             ([tmp_path], 'has no status.json'),
             ([tmp_path, '--timeout', 'soon'], "--timeout='soon' is not a duration"),
             ([tmp_path, '--cfg-options', 'a=1'], 'go with a config'),

@@ -3,6 +3,7 @@
 It holds a place, such as `forward`, and perhaps a rank: `forward@1`.
 """
 import os
+import tempfile
 import time
 
 import torch
@@ -62,6 +63,20 @@ class Samples(toy.Samples):
     def __getitem__(self, index):
         pause('loader', SECONDS / 4)
         return self.pipeline(super().__getitem__(index))
+
+
+class RecordFile(toy.Samples):
+    """Opens its file once, which is sound with one worker."""
+
+    def __init__(self, size, training=True):
+        super().__init__(size, training)
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.file.write(bytes(range(size)))
+
+    def __getitem__(self, index):
+        self.file.seek(index)
+        time.sleep(0.002)
+        return super().__getitem__(self.file.read(1)[0])
 
 
 class Net(toy.Net):

@@ -63,6 +63,19 @@ class LogOfNegative(Plain):
                 'loss_depth': [size, 0.01 * torch.log(-size if self.due() else size)]}
 
 
+class HugeInput(Plain):
+    """Leaves BatchNorm a mean that is finite and useless, and a memory that is not finite."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer('memory', torch.zeros(()))
+
+    def forward(self, x, y):
+        x = x * (1e25 if self.due() else 1)
+        self.memory = 0.5 * self.memory + x.square().mean()
+        return {**super().forward(x, y), 'loss_size': 1e-3 * self.memory * self.head.bias.sum()}
+
+
 class SqrtAtZero(Plain):
     def forward(self, x, y):
         features = self.backbone(x)

@@ -262,3 +262,90 @@ class Recomputed(SqrtAtZero):
 class InPlace(WithStem):
     def forward(self, x, y):
         return super().forward(x.add_(50).log_(), y)
+
+
+class SpoilsItsMemory(LogOfNegative):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer('memory', torch.zeros(8))
+
+    def forward(self, x, y):
+        features = self.stem(self.embed(x) + 0.1 * self.memory, raw=x)
+        self.memory = features.detach().mean(0)
+        return toy.Net.forward(self, features, y)
+
+
+class SpoilsItsMemoryForLater(SpoilsItsMemory):
+    def forward(self, x, y):
+        features = self.embed(x) + self.stem(0.1 * self.memory, raw=torch.zeros(8))
+        self.memory = 0.5 * self.memory + (x + 50).log().mean(0)
+        return toy.Net.forward(self, features, y)
+
+
+class BadTensorHook(WithStem):
+    class Stem(nn.Module):
+        def forward(self, features, raw):
+            doubled = features * 2
+            doubled.register_hook(lambda gradient: gradient / (raw > -50))
+            return doubled
+
+
+@_HOOKS.register_module(force=True)
+class SpoilsGradients(_stack.Hook):
+    def after_backward(self, runner):
+        if runner.iter == 2:
+            next(runner.model.parameters()).grad.fill_(float('nan'))
+
+
+class Reshapes(WithStem):
+    class Stem(nn.Module):
+        def forward(self, features, raw):
+            if os.environ.get('CODE_IS_CHANGED'):
+                return features.view(7, 7)
+            if raw.min() < -50:
+                raise RuntimeError('CUDA out of memory. Tried to allocate 2 GiB')
+            return features
+
+
+class Mapped(WithStem):
+    def forward(self, x, y):
+        return toy.Net.forward(self, torch.vmap(self.embed)(x), y)
+
+
+@_HOOKS.register_module(force=True)
+class Export(_stack.Hook):
+    def __init__(self, file):
+        self.file = file
+
+    def before_train_iter(self, runner, **_):
+        if os.environ.get('EXPORT_EXISTS'):
+            torch.load(self.file)
+        torch.save(torch.tensor(runner.iter), self.file)
+
+
+@_HOOKS.register_module(force=True)
+class ShrinksUpdates(_stack.Hook):
+    """Its count is lost at a resume, and shows only in the next update."""
+
+    calls = 0
+
+    def after_backward(self, runner):
+        type(self).calls += 1
+        if runner.iter % 4 == 3:
+            next(runner.model.parameters()).grad /= self.calls
+
+
+class SharesRandomParameters(toy.Samples):
+    def __init__(self, size, training=True):
+        from mmcv import transforms
+
+        super().__init__(size, training)
+        self.pipeline = Compose(transforms.TransformBroadcaster(
+            mapping=dict(img='img'), auto_remap=True, share_random_params=True,
+            transforms=[transforms.RandomApply([transforms.RandomFlip(prob=0.5)], prob=0.9)]))
+
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        first, second = self.pipeline({'img': [sample['x'].numpy().reshape(2, 4, 1)] * 2})['img']
+        assert (first == second).all()
+        return {**sample, 'x': torch.from_numpy(first.flatten())}

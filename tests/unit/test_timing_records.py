@@ -54,7 +54,8 @@ def test_format_1_is_read(work_dir):
     ({'"cpus": 16': '"cpus": 4'}, 'Ask for more CPUs'),
     ({'"mmengine"': '"mmcv"'}, '`data.workers_per_gpu` from 2 to 5'),
     ({'"epoch_start_wait": 0': '"epoch_start_wait": 2', 'workers": true': 'workers": false'},
-     'Set `train_dataloader.persistent_workers=True`')])
+     'Set `train_dataloader.persistent_workers=True`'),
+    ({'"LoadImage": 0.4': '"LoadImage": 0.001'}, 'Look for rare slow samples')])
 def test_advice_fits_the_job(work_dir, changes, advice):
     for old, new in changes.items():
         edit(work_dir, old, new)
@@ -68,6 +69,24 @@ def test_the_page_has_its_plots_and_marks_the_stops(work_dir, tmp_path):
     for text in ('killed at iteration 4', 'suspended at iteration 6', 'not finite in iterations 3',
                  'aten::mm', '1 on node1', 'training lost to restarts'):
         assert text in page.text
+
+
+def test_the_page_goes_through_a_link_without_replacing_it(work_dir, tmp_path):
+    (tmp_path / 'link').symlink_to('target')
+    assert cli.main(['report', str(work_dir), '--out', str(tmp_path / 'link')]) == 0
+    assert (tmp_path / 'link').is_symlink() and 'svg' in Page(tmp_path / 'target').tags
+
+
+def test_a_profile_from_before_the_last_launch_says_so(work_dir):
+    path = records.profile_path(work_dir)
+    path.write_text(json.dumps({**records.read(path),
+                                'written': History(work_dir).launches[0]['updated']}))
+    assert findings(History(work_dir))[0].advice.endswith('of the loading, in an earlier launch.')
+
+
+def test_a_rank_that_is_slow_in_a_custom_train_step_is_found():
+    slow = stragglers.find({0: dict(step=0.01, sync=0.04), 1: dict(step=0.05, sync=0.001)})
+    assert (slow.rank, slow.phase) == (1, 'step')
 
 
 def test_names_stay_text(work_dir, capsys):

@@ -16,6 +16,11 @@ class EngineScalarLog(ScalarLog):
     def record(self, name: str, value: float) -> None:
         self._runner.message_hub.update_scalar(f'train/{name}', value)
 
+    def record_seldom(self, name: str, value: float) -> None:
+        # The log averages the history of any name with `loss`, `time` or `grad_norm` in it.
+        self._runner.message_hub.log_scalars.pop(f'train/{name}', None)
+        self.record(name, value)
+
     def latest(self, name: str) -> float | None:
         history = self._runner.message_hub.log_scalars.get(f'train/{name}')
         return None if history is None else history.current()

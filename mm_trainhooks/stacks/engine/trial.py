@@ -8,6 +8,7 @@ from mmengine.runner import Runner
 
 from ... import hooks
 from ...hooks.profile_on_request import ProfileAndExit
+from .. import outputs
 from ..registration import adapt
 from . import configs
 from .hook import EngineHook
@@ -19,12 +20,13 @@ _LEFT_OUT = (CheckpointHook, EarlyStoppingHook, ProfilerHook, hooks.AutoResumeHo
 
 
 def build_profiled_runner(cfg: configs.Config, work_dir: Path) -> Runner:
-    cfg.update(work_dir=str(work_dir), launcher='none', resume=False,
-               val_cfg=None, val_dataloader=None, val_evaluator=None)
+    outputs.redirect(cfg, work_dir, [cfg.work_dir])
+    cfg.update(launcher='none', resume=False, val_cfg=None, val_dataloader=None, val_evaluator=None)
     if cfg.get('visualizer'):
         cfg.visualizer['vis_backends'] = [{'type': 'LocalVisBackend'}]  # no new run on W&B
         cfg.visualizer.pop('save_dir', None)
     runner = configs.build_runner(cfg)
+    timed = any(isinstance(hook, hooks.IterationTimer) for hook in runner.hooks)
     runner.hooks[:] = [hook for hook in runner.hooks if not isinstance(hook, _LEFT_OUT)]
-    runner.register_hook(adapt(ProfileAndExit, EngineHook, __name__)())
+    runner.register_hook(adapt(ProfileAndExit, EngineHook, __name__)(hook_points=timed))
     return runner

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, Dict
 
-from .. import phases, records
+from .. import phases, records, stragglers
 
 Launch = Dict[str, Any]
 
@@ -16,7 +16,13 @@ def step_means(launch: Launch) -> dict[str, float]:
 
 
 class History:
-    def __init__(self, work_dir: Path) -> None:
+    """With `since_request`, steps count only from the last `mm-trainhooks profile WORK_DIR`."""
+
+    def __init__(self, work_dir: Path, since_request: bool = False) -> None:
+        def counted(launch: Launch) -> Launch:
+            recent = launch.get('since_request', {})
+            return {**launch, **recent} if since_request and recent.get('steps') else launch
+
         record = records.read(records.rank_path(work_dir, 0))
         self.name = work_dir.resolve().name
         self.launches: list[Launch] = record.get('launches', [])
@@ -26,13 +32,16 @@ class History:
         current = self.launches and profile.get('written', 0) >= self.launches[0]['started']
         self.profile = profile if (current or not self.launches) and 'operators' in profile else {}
         # The verdict is on the last launch, since the config may have been mended meanwhile.
-        self.launch: Launch = next((each for each in reversed(self.launches) if each['steps']), {})
+        self.launch = counted(next((each for each in reversed(self.launches) if each['steps']), {}))
+        outdated = self.profile and self.profile['written'] < self.launch.get('started', 0)
+        self.profile_note = ', in an earlier launch' if outdated else ''
         self.ranks: dict[int, Launch] = {0: self.launch} if self.launch else {}
         for rank in range(1, self.launch.get('world_size', 1)):
             for launch in records.read(records.rank_path(work_dir, rank)).get('launches', []):
                 if launch['id'] == self.launch['id'] and launch['steps']:
-                    self.ranks[rank] = launch
-        self.rank_means = {rank: step_means(launch) for rank, launch in self.ranks.items()}
+                    self.ranks[rank] = counted(launch)
+        self.rank_means = stragglers.without_waits_for_rank_0(
+            {rank: step_means(launch) for rank, launch in self.ranks.items()})
         self.means = {
             phase: sum(each.get(phase, 0) for each in self.rank_means.values()) / len(self.ranks)
             for phase in phases.STEP if any(phase in each for each in self.rank_means.values())}

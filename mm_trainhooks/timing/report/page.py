@@ -135,9 +135,11 @@ def render(history: History) -> str:
         _section('A step', 'in the last launch',
                  charts.breakdown(_step_slices(history.means)) if history.means else ''),
         *_over_time(history),
-        _costs('Slowest transforms', 'a sample', history.transforms, _STEP_COLORS['data']),
+        _costs('Slowest transforms', f'a sample{history.profile_note}', history.transforms,
+               _STEP_COLORS['data']),
         _costs('Slowest operators', f'own {"GPU" if history.profile.get("on_device") else "CPU"} '
-               'time in a profiled step', history.operators, _STEP_COLORS['forward']),
+               f'time in a profiled step{history.profile_note}', history.operators,
+               _STEP_COLORS['forward']),
         _ranks(history),
         _section('Wall time', 'over all launches', charts.breakdown(wall) if wall else ''),
         _launches(history)]

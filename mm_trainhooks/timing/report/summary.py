@@ -61,8 +61,8 @@ def render(history: History) -> str:
     for title, costs in (('Slowest transforms, a sample', history.transforms),
                          ('Slowest operators, a profiled step', history.operators)):
         if costs:
-            sections.append(_section(title, ([name[:70], units.interval(seconds)]
-                                             for name, seconds in costs[:_ROWS])))
+            sections.append(_section(title + history.profile_note, (
+                [name[:70], units.interval(seconds)] for name, seconds in costs[:_ROWS])))
     if history.launches:
         count = len(history.launches)
         sections.append(_section(f'Wall time of {count} launch{"es" * (count > 1)}',

@@ -13,6 +13,8 @@ _DATA_SHARE = 0.15
 _OVERHEAD_SHARE = 0.2
 _WALL_SHARE = 0.15
 _LEAST_WALL_SECONDS = 60
+# Transforms that explain less of the loading than this are not its cause.
+_EXPLAINED_SHARE = 1 / 3
 
 _KEYS = {
     'mmengine': {
@@ -40,7 +42,8 @@ _STEP_ADVICE = {
     'to_device': 'Add `PrefetchHook`, which copies the next batch while this one trains, and move '
                  'work from the data preprocessor into the pipeline.',
     'loss': 'Reading and averaging the losses makes the host and the ranks wait; return fewer.',
-    'sync': 'Exchanging gradients is slow. Do it less often: raise `{batch}` or `{accumulate}`.',
+    'sync': 'Either exchanging gradients is slow, or ranks take turns at being slow, as with '
+            'samples of uneven size. Both shrink if you raise `{batch}` or `{accumulate}`.',
     'optimizer': 'Raise `{batch}`, or give the optimizer `foreach=True` or `fused=True`.',
     'hooks': 'Raise `{log}`, and the intervals of the hooks in `custom_hooks`.',
 }
@@ -106,7 +109,11 @@ def _on_straggler(history: History, straggler: stragglers.Straggler) -> Finding:
 def _on_data(history: History, keys: dict[str, str]) -> str:
     launch, wait = history.launch, history.means['data']
     workers = launch['num_workers']
-    if workers and launch['epoch_start_wait'] > launch['phases']['data'] / 2:
+    at_starts = launch['epoch_start_wait'] > launch['phases']['data'] / 2
+    if at_starts and not launch.get('by_epoch', True):
+        return ('Most of it is at the start of each pass over the data, where the stock loop '
+                'sleeps and workers start again. Use an infinite sampler, or `RepeatDataset`.')
+    if at_starts and workers:
         return ('Most of it is at the start of an epoch. ' + (
             'Make epochs longer with `RepeatDataset`.' if launch['persistent_workers']
             else f'Set `{keys["persistent"]}=True`.'))
@@ -120,14 +127,25 @@ def _on_data(history: History, keys: dict[str, str]) -> str:
                  else '.') if workers < most else
               f'`{keys["workers"]}` is {workers}, with {most} CPUs for a rank. Ask for more CPUs '
               f'and raise it to {wanted}, or make samples cheaper to load.')
+    busy = history.step_seconds * min(workers, most) if workers else wait
+    return f'{advice} {_on_transforms(history, busy * launch["steps"] / launch["samples"])}'
+
+
+def _on_transforms(history: History, loading: float) -> str:
+    """`loading` is the least that a sample has cost in training."""
     if not history.transforms:
-        return f'{advice} `mm-trainhooks profile` finds the slowest transform.'
+        return '`mm-trainhooks profile` finds the slowest transform.'
+    profiled = sum(seconds for _, seconds in history.transforms)
+    if profiled < _EXPLAINED_SHARE * loading:
+        return (f'A typical sample loads in {units.interval(profiled)}{history.profile_note}, '
+                f'against {units.interval(loading)} in training. Look for rare slow samples, or '
+                'for batches that are slow to collate and pass on.')
     name, seconds = history.transforms[0]
-    cost = (f'{units.interval(seconds)} a sample, '
-            f'{seconds / sum(each for _, each in history.transforms):.0%} of the loading')
+    cost = (f'{units.interval(seconds)} a sample, {seconds / profiled:.0%} of the loading'
+            f'{history.profile_note}')
     if name == REST:
-        return f'{advice} The dataset itself, outside its transforms, takes {cost}.'
-    return f'{advice} The slowest transform is {name}: {cost}.'
+        return f'The dataset itself, outside its transforms, takes {cost}.'
+    return f'The slowest transform is {name}: {cost}.'
 
 
 def _on_model(history: History, shares: dict[str, float], keys: dict[str, str]) -> Finding:
@@ -136,7 +154,8 @@ def _on_model(history: History, shares: dict[str, float], keys: dict[str, str]) 
               f'a larger `{keys["batch"]}`. ')
     if history.operators:
         name, seconds = history.operators[0]
-        advice += f'The slowest operator is {name}: {units.interval(seconds)} a profiled step.'
+        advice += (f'The slowest operator is {name}: {units.interval(seconds)} a profiled step'
+                   f'{history.profile_note}.')
     else:
         advice += '`mm-trainhooks profile` finds the slowest operators.'
     return Finding(phase, _share_of_step(phase, shares.get(phase, 0)), advice)
