@@ -10,6 +10,8 @@ is measured as a difference on a ResNet-50 a thirty-second as wide, and added.
 - The plain loop asks each parameter for a missing gradient, `isfinite` and a norm.
 - The lean loop reads one norm a parameter, the least that finds a NaN. On a GPU both loops would
   also wait for the device once or twice a parameter, which a CPU does not show.
+- The floor sums one flat tensor as large as all gradients, which was written just before. No check
+  that reads every gradient can take less.
 """
 import math
 import random
@@ -141,6 +143,14 @@ def measure(names, build, batch, side, rounds):
     return [{name: values[1:] for name, values in times.items()} for times in (steps, checks)]
 
 
+def floor(build, rounds=50):
+    flat = torch.empty(sum(parameter.numel() for parameter in build().parameters()))
+    seconds = []
+    for _ in range(rounds):
+        timed(torch.sum, seconds)(flat.fill_(1))
+    return seconds
+
+
 def minus(these, those):
     return [this - that for this, that in zip(these, those)]
 
@@ -159,7 +169,8 @@ def main():
     del checks['unchecked']
     checks['GradChecker'] = [seconds + spread for seconds in checks['GradChecker']]
     table(['ResNet-50, 161 tensors', f'Added to a step of {summary(steps["unchecked"])}'],
-          [(name, summary(values)) for name, values in checks.items()])
+          [*((name, summary(values)) for name, values in checks.items()),
+           ('floor', summary(floor(resnet50)))])
     ours = checks.pop('GradChecker')
     goal('Percent of a step on two images', 100 * ratio(ours, steps['unchecked']), at_most=2)
     for name, theirs in checks.items():
