@@ -12,6 +12,7 @@ from typing import (
     Callable,
     Dict,
     Iterator,
+    List,
     NamedTuple,
     NoReturn,
     Sequence,
@@ -129,6 +130,19 @@ class Listener:
         """Release everything. Comes however the run ends, even if `on_start` never did."""
 
 
+class _Handlers(Dict[str, List[Callable[..., None]]]):
+    """For each event, the methods that do something about it."""
+
+    def __init__(self, listeners: list[Listener]) -> None:
+        self._listeners = listeners
+
+    def __missing__(self, event: str) -> list[Callable[..., None]]:
+        unhandled = getattr(Listener, event)
+        self[event] = [getattr(listener, event) for listener in self._listeners
+                       if getattr(type(listener), event) is not unhandled]
+        return self[event]
+
+
 class StackState(ABC):
     """The part of saving and loading that differs between stacks."""
 
@@ -226,7 +240,7 @@ class Run(ABC):
         self.listeners: list[Listener] = []
         self._shared: dict[type, Any] = {}
         self._holders: Counter[type] = Counter()
-        self._handlers: dict[str, list[Callable[..., None]]] = {}
+        self._handlers = _Handlers(self.listeners)
 
     # What each stack provides.
 
@@ -348,26 +362,21 @@ class Run(ABC):
 
     def listen(self, listener: Listener) -> None:
         self.listeners.append(listener)
-        self._handlers = {}
+        self._handlers = _Handlers(self.listeners)
 
     def unlisten(self, listener: Listener) -> None:
         self.listeners = [other for other in self.listeners if other is not listener]
-        self._handlers = {}
+        self._handlers = _Handlers(self.listeners)
 
     def emit(self, event: str, *args: Any) -> None:
-        handlers = self._handlers.get(event)
-        if handlers is None:
-            unhandled = getattr(Listener, event)
-            handlers = self._handlers[event] = [
-                getattr(listener, event) for listener in self.listeners
-                if getattr(type(listener), event) is not unhandled]
-        for handler in handlers:
+        for handler in self._handlers[event]:
             handler(self, *args)
 
     def enter_phase(self, phase: str) -> None:
         """One of `data`, `hooks`, `step`, `validation`, `saving`, `paused`, or a part of `step`."""
         self.phase = phase
-        self.emit('on_phase', phase)
+        for handler in self._handlers['on_phase']:  # `emit`, less a call: a step has nine phases
+            handler(self, phase)
 
     def say(self, message: str, level: int = logging.INFO) -> None:
         """Log a decision that all ranks share, once."""

@@ -114,3 +114,10 @@ def load_with_pickle_module(file: Any, module: Any, zipped: bool) -> Any:
         return serialization._legacy_load(file, 'cpu', module, encoding='utf-8')
     with serialization._open_zipfile_reader(file) as archive:
         return serialization._load(archive, 'cpu', module, encoding='utf-8')
+
+
+# Gives None unless torch.compile is watching this thread. Where torch cannot tell, it never does.
+# A builtin either way, so that the compiler has no frame to take an interest in.
+compiler_callback: Callable[[], Any] = getattr(
+    getattr(getattr(torch._C, '_dynamo', None), 'eval_frame', None), 'get_eval_frame_callback',
+    bool)

@@ -8,6 +8,7 @@ from typing import Any, Callable, TypeVar
 import torch
 
 from ..patching import Patches
+from ..torch_internals import compiler_callback
 
 F = TypeVar('F', bound=Callable[..., Any])
 SKIP = object()
@@ -32,13 +33,13 @@ def tap(patches: Patches, target: Any, name: str, before: Callable[..., Any],
     if not callable(original):
         return
     unbound = original.__func__ if getattr(original, '__self__', None) is target else None
-    before = uncompiled(before)
-    after = after and uncompiled(after)
+    plain, guarded = (before, after), (uncompiled(before), after and uncompiled(after))
 
     # Not `self`, by which a CallTracer would take this for a method of the model.
     def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if owner is not target:
             return unbound(owner, *args, **kwargs) if unbound else original(*args, **kwargs)
+        before, after = plain if compiler_callback() is None else guarded  # the guard is slow
         interest = before(*args, **kwargs)
         result = None if interest is SKIP else original(*args, **kwargs)
         if after is not None and interest is not False:

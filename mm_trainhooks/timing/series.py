@@ -25,10 +25,11 @@ class Series:
             self.points.append(point)
         point['last'] = iteration
         sums = point['sums']
+        if not math.isfinite(sum(values.values())):
+            point['nonfinite'] = True
+            values = {name: value for name, value in values.items() if math.isfinite(value)}
         for name, value in values.items():
-            if not math.isfinite(value):
-                point['nonfinite'] = True
-            elif name in sums:
+            if name in sums:
                 total = sums[name]
                 total[0] += value
                 total[1] += 1
