@@ -1,6 +1,7 @@
 """IterationTimer and the report: delays are blamed on the right place, and time adds up."""
 import json
 import re
+import sys
 import time
 
 import pytest
@@ -70,8 +71,12 @@ def test_a_launch_that_times_no_step_leaves_the_verdict_alone(tmp_path):
 
 
 def test_the_sleep_between_passes_is_not_blamed_on_the_workers(tmp_path):
+    def sleep_as_the_stock_runner_does():
+        if STACK == 'legacy':
+            sys.modules['mmcv.runner.iter_based_runner'].time = time
+
     job = Job(tmp_path, hooks=[TIMER], loop='iter', sampler='finite', samples=32, **ONE_EPOCH)
-    job.launch()
+    job.launch(before=sleep_as_the_stock_runner_does)
     assert 'at the start of each pass' in verdict(job).advice
 
 

@@ -6,6 +6,8 @@ import sys
 import traceback
 from pathlib import Path
 
+import torch
+
 from mm_trainhooks import cli
 from mm_trainhooks.cli import trial
 
@@ -96,7 +98,7 @@ def _run_module(words, env, log, stdin):
         os.environ.update(env)
         sys.argv = list(words)
         if STACK == 'legacy':
-            _train_as_mmdet_does()
+            train_as_mmdet_does()
             code = 0
         else:  # formatting a config takes longer than training the toy
             sys.modules['mmengine.config.config'].FormatCode = lambda text, **_: (text, False)
@@ -109,7 +111,7 @@ def _run_module(words, env, log, stdin):
         os._exit(code)
 
 
-def _train_as_mmdet_does():
+def train_as_mmdet_does():
     from mmcv import Config, DictAction
 
     parser = argparse.ArgumentParser()
@@ -117,6 +119,9 @@ def _train_as_mmdet_does():
     parser.add_argument('--work-dir')
     parser.add_argument('--resume-from')
     parser.add_argument('--launcher', default='none')
+    parser.add_argument('--local_rank')
+    parser.add_argument('--seed', type=int)
+    parser.add_argument('--deterministic', action='store_true')
     parser.add_argument('--cfg-options', nargs='+', action=DictAction, default={})
     args = parser.parse_args()
     cfg = Config.fromfile(args.config)
@@ -128,12 +133,14 @@ def _train_as_mmdet_does():
         **cfg.toy, 'hooks': cfg.custom_hooks, 'resume': args.resume_from or cfg.get('resume_from'),
         'config': {**cfg.toy.config, 'checkpoint_config': cfg.checkpoint_config,
                    'log_config': cfg.log_config, 'custom_hooks': cfg.custom_hooks}})
-    if args.launcher == 'none':
-        options.ranks = 1
-    else:
+    if args.seed is not None:
+        options.seed = args.seed
+    torch.backends.cudnn.deterministic = args.deterministic
+    if args.launcher != 'none':
         main.dist.init_process_group('gloo')
+    options.ranks = 1 if args.launcher == 'none' else main.dist.get_world_size()
     main.stack.train(options, work_dir)
 
 
 if __name__ == '__main__':
-    _train_as_mmdet_does()
+    train_as_mmdet_does()
