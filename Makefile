@@ -3,7 +3,7 @@ VENV ?= .venv
 STACKS ?= $(HOME)/.cache/mm_trainhooks/stacks
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-stacks bench
+.PHONY: demo test lint stacks test-stacks bench
 
 demo: $(VENV)/.installed
 	$(BIN)/mm-trainhooks demo
@@ -15,8 +15,10 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 
-test-stacks: $(VENV)/.installed
+stacks:
 	tests/stacks/make-envs "$(STACKS)"
+
+test-stacks: $(VENV)/.installed stacks
 	STACKS="$(STACKS)" $(BIN)/python -m pytest -q -n 2 --dist loadgroup tests/stacks/test_*.py
 
 bench: $(VENV)/.installed
