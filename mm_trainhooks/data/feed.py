@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from .. import torch_internals
+from .. import forking, torch_internals
 from ..patching import Patches
 from .seeding import SeededBatch
 from .workers import shielded_start
@@ -166,6 +166,7 @@ class Feed:
                 stack.callback(patches.undo)
             if shield:
                 stack.enter_context(shielded_start(loader))
+            forking.before_workers(loader)
             iterator = self._class.__iter__(loader)
         if shield:
             torch_internals.kill_instead_of_terminate(iterator)

@@ -16,6 +16,8 @@ import time
 import traceback
 from typing import Callable, NamedTuple
 
+from .. import forking
+
 _DUMP_SIGNAL = signal.SIGURG  # ignored by default, so a late one does no harm
 _TICK_SECONDS = 0.1
 _SHARED = struct.Struct('<qqd24s')
@@ -43,6 +45,7 @@ class Watchdog:
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 - closed in close()
         faulthandler.register(_DUMP_SIGNAL, self._stacks, all_threads=True)
         self._trainer = os.getpid()
+        forking.wait_until_safe()
         self._watcher = os.fork()
         if not self._watcher:
             try:

@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterator
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from .. import forking
 from ..data.datasets import transforms
 from ..run import UnsupportedError
 from . import descriptors
@@ -133,6 +134,7 @@ class TransformTimer:
         with sender:
             self._process = context.Process(target=_sample, args=(loader.dataset, sender),
                                             name='mm_trainhooks-transforms', daemon=True)
+            forking.before_workers(loader)
             self._process.start()
         self._undo.callback(self._process.join, 10)
         self._undo.callback(self._process.kill)

@@ -6,9 +6,10 @@ import sys
 import pytest
 import torch
 
-from harness import STACK, Job
+from harness import STACK, Job, toy
 from harness.actions import signal_the_agent, suspend_the_first_attempt
 from harness.jobs import free_port, wait_for
+from mm_trainhooks import forking
 
 
 def job_on(ranks, tmp_path, **options):
@@ -128,3 +129,24 @@ def test_torchrun_forwards_sigterm_and_restarts(tmp_path):
     assert code == 0, output
     assert job.status['launches'] == 3
     job.assert_same_as_uninterrupted()
+
+
+def test_nothing_is_forked_until_gloos_threads_have_been_seen_at_rest(tmp_path):
+    def watch():
+        look, looks = forking._native_threads, []
+        forking._native_threads = lambda: (looks.append(look()), looks[-1])[1]
+
+        def before_fork():
+            toy.record('fork', looks=len(looks), threads=list(looks[-1]) if looks else [],
+                       own=str(os.getpid()))
+            looks.clear()
+
+        os.register_at_fork(before=before_fork)
+
+    job = job_on(2, tmp_path, epochs=2, workers=1,
+                 hooks=[dict(type='AutoResumeHook'), dict(type='HangWatchdogHook')])
+    job.launch(drive=lambda runner, train: (watch(), train()))
+    forks = job.events('fork', rank=1)
+    assert len(forks) >= 5  # the watchdog, and a worker for each epoch and each validation
+    assert all(fork['looks'] >= 2 and fork['threads'] and fork['own'] not in fork['threads']
+               for fork in forks)

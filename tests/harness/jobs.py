@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import faulthandler
 import json
 import os
 import pickle
@@ -20,6 +21,7 @@ from . import main
 from .options import Options
 
 _ONE_LAUNCH = dict(at={}, on_rank=None, env={}, before=None, drive=None)
+_SHOW_STACKS = signal.SIGXCPU
 _uninterrupted = {}
 
 
@@ -45,6 +47,7 @@ def _child(folder, options, rank, log, rendezvous):
         os.dup2(descriptor, 2)
         sys.stdout = sys.stderr = sys.__stdout__ = sys.__stderr__ = os.fdopen(1, 'w', buffering=1)
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        faulthandler.register(_SHOW_STACKS, 1)
         random.seed()  # as in a new process
         np.random.seed()
         torch.seed()
@@ -94,6 +97,9 @@ class Launch:
         try:
             wait_for(all_exited, seconds)
         except AssertionError:
+            for pid in set(self.pids) - set(codes):
+                os.kill(pid, _SHOW_STACKS)
+                time.sleep(0.5)
             for pid in set(self.pids) - set(codes):
                 os.killpg(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
