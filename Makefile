@@ -16,7 +16,7 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 
 stacks:
-	tests/stacks/make-envs "$(STACKS)"
+	tests/stacks/make-envs "$(STACKS)" $(NAMES)
 
 test-stacks: $(VENV)/.installed stacks
 	STACKS="$(STACKS)" $(BIN)/python -m pytest -q -n 2 --dist loadgroup tests/stacks/test_*.py
