@@ -1,13 +1,13 @@
 """The one behaviour suite, and each stack's own tests, in every other Python."""
 import pytest
 
-# `make test` and the oldest stack run everything. The others leave out the slow starts of new
-# interpreters; and MMEngine 0.10.7 under an older torch differs only in its files.
-FORKED_ONLY = ('-k', 'not spawned and not torchrun')
+# `make test` and the oldest stack run everything. The others leave out the tests that start the
+# most processes; and MMEngine 0.10.7 under an older torch differs only in its files.
+QUICKER = ('-k', 'not (spawned or torchrun or test_verify or test_replay)')
 TESTS = {'legacy': ['tests'],
          'mmcv17': ['tests/behaviour', 'tests/legacy', 'tests/unit/test_checkpoint_files.py',
-                    *FORKED_ONLY],
-         'onedl': ['tests/behaviour', 'tests/engine/test_engine_runners.py', *FORKED_ONLY],
+                    *QUICKER],
+         'onedl': ['tests/behaviour', 'tests/engine/test_engine_runners.py', *QUICKER],
          'det3d': ['tests/unit/test_checkpoint_files.py', 'tests/behaviour/test_format_1.py']}
 
 
