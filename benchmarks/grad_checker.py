@@ -10,8 +10,8 @@ is measured as a difference on a ResNet-50 a thirty-second as wide, and added.
 - The plain loop asks each parameter for a missing gradient, `isfinite` and a norm.
 - The lean loop reads one norm a parameter, the least that finds a NaN. On a GPU both loops would
   also wait for the device once or twice a parameter, which a CPU does not show.
-- The floor sums one flat tensor as large as all gradients, which was written just before. No check
-  that reads every gradient can take less.
+- The floor sums one flat tensor as large as all gradients, which was written just before. That is
+  the barest pass over that much memory.
 """
 import math
 import random

@@ -41,6 +41,12 @@ def write_all(file: BinaryIO, data: Any) -> int:
     return size
 
 
+def copy(source: Path, target: Path, durable: bool = True) -> None:
+    with open(source, 'rb') as original, replacing(target, durable) as file:
+        while write_all(file, original.read(1 << 22)):
+            pass
+
+
 def sync_folder(folder: Path) -> None:
     # Some network and FUSE file systems refuse this; there the rename is all that we get.
     with contextlib.suppress(OSError):

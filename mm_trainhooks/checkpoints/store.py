@@ -53,9 +53,7 @@ def duplicate(source: Path, target: Path) -> None:
         files.sync_folder(target.parent)
     except OSError:
         partial.unlink(missing_ok=True)
-        with open(source, 'rb') as original, files.replacing(target) as copy:
-            while files.write_all(copy, original.read(1 << 22)):
-                pass
+        files.copy(source, target)
 
 
 class Store:

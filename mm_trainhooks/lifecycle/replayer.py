@@ -139,9 +139,10 @@ class Replayer(Trial, ABC):
             yield from self._attempts(run, record)
             return
         mended = {name: _mended(saved[name], self._initial_buffers.get(name)) for name in bad}
-        for record['state_dict'], remark in (
+        for weights, remark in (
                 ({**saved, **mended}, 'This starts from their initial values.'),
                 (saved, 'With their initial values the step passes, so look at what fills them.')):
+            record['state_dict'] = weights  # in place, so that --pdb starts from the same
             for attempt in self._attempts(run, record):
                 attempt.lines.insert(
                     0, f'These buffers were saved not finite: {name_some(bad, 4)}. {remark}')
@@ -193,8 +194,8 @@ class Replayer(Trial, ABC):
         error = self._run_watched(run, record, batch, finder)
         self._load_weights(run, record)  # the report shows parameters as they were
         attempt.origins = finder.origins(raised=error is not None)
-        # A forward pass that raised never showed whether what it made would have done harm.
         gradients = self._probe.bad_gradients if self._probe else []
+        # A forward pass that raised never showed whether what it made would have done harm.
         attempt.recurs = bool(finder.bad_losses or gradients
                               or any(each.operation for each in attempt.origins))
         if attempt.recurs or error is not None:

@@ -2,7 +2,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from pathlib import Path
 from typing import Any, Iterable
 
@@ -48,9 +47,7 @@ def _copy_of(path: Path, scratch: Path) -> Path:
     copy = scratch / 'weights' / path.relative_to(path.anchor)
     copy.parent.mkdir(parents=True, exist_ok=True)
     if path.is_file() and not copy.exists():
-        partial = files.partial_name(copy)  # other ranks are copying too
-        shutil.copyfile(path, partial)
-        os.replace(partial, copy)
+        files.copy(path, copy, durable=False)  # not a link, since a hook may rewrite it
     return copy
 
 

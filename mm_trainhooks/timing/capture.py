@@ -42,8 +42,12 @@ class Turns:
         self._run = run
         self._warned = False
 
+    @property
+    def free(self) -> bool:
+        return self.holder is None and not torch_internals.profiler_is_running()
+
     def take(self, user: object) -> bool:
-        if self.holder is not None or torch_internals.profiler_is_running():
+        if not self.free:
             return False
         self.holder = user
         if not self._warned:

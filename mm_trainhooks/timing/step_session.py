@@ -87,7 +87,7 @@ class StepSession(Session):
                 self._wait -= 1
                 return
             self._turn_step()
-            if self._capture is None and not self.profiled:
+            if self._capture is None and not self.profiled and self._turns.free:
                 self._write_timings()  # so that every rank's are there before rank 0's profile
                 self._start(self._warmup)
             if self._capture is not None and self._warmup:

@@ -248,16 +248,20 @@ def hold(runner):
     wait_for(lambda: supervisor.requests.reason(Request.PROFILE))
 
 
-@pytest.mark.parametrize('ranks, loop', [(1, 'iter'), (2, 'epoch')])
-def test_a_running_job_is_profiled_on_request(tmp_path, capsys, ranks, loop):
-    job = Job(tmp_path, ranks=ranks, loop=loop, samples=48 * ranks, workers=1, persistent=True,
-              dataset='harness.delays.Samples')
-    launch = job.start(at={2: hold}, on_rank=0)
+def profile_while_held(job, **changes):
+    launch = job.start(**changes)
     try:
         wait_for(lambda: job.events('held'))
         assert cli.main(['profile', str(job.work_dir)]) == 0
     finally:
         launch.wait()
+
+
+@pytest.mark.parametrize('ranks, loop', [(1, 'iter'), (2, 'epoch')])
+def test_a_running_job_is_profiled_on_request(tmp_path, capsys, ranks, loop):
+    job = Job(tmp_path, ranks=ranks, loop=loop, samples=48 * ranks, workers=1, persistent=True,
+              dataset='harness.delays.Samples')
+    profile_while_held(job, at={2: hold}, on_rank=0)
     output = capsys.readouterr().out
     assert 'Slowest operators' in output and 'Jitter' in output and 'waiting for data' in output
     assert len(list(job.work_dir.glob('profile/*/*.pt.trace.json'))) >= ranks
@@ -274,12 +278,7 @@ def test_a_request_is_answered_with_the_present_pace(tmp_path, capsys):
 
     job = Job(tmp_path, **delays.planted('', hooks=[RESUME, TIMER], loop='iter', epochs=11,
                                          validate=False, stock_checkpoints=None))
-    launch = job.start(at={100: slow_down})
-    try:
-        wait_for(lambda: job.events('held'))
-        assert cli.main(['profile', str(job.work_dir)]) == 0
-    finally:
-        launch.wait()
+    profile_while_held(job, at={100: slow_down})
     output = capsys.readouterr().out
     assert float(re.search(r'waiting for data +([\d.]+) ms', output)[1]) > 900 * delays.SECONDS
     assert int(re.search(r'(\d+) steps timed', output)[1]) < 30
