@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+from mm_trainhooks.base.ranks import Ranks
 from mm_trainhooks.checkpoints import rank_state
-from mm_trainhooks.ranks import Ranks
 from mm_trainhooks.stopping.agreement import Agreement
 
 from ._report import goal, ratio, summary, table

@@ -25,8 +25,8 @@ from mmengine.model import BaseModel
 from mmengine.runner import Runner
 
 import mm_trainhooks
-from mm_trainhooks.lifecycle.supervisor import Supervisor
-from mm_trainhooks.run import Listener
+from mm_trainhooks.run.events import Listener
+from mm_trainhooks.stopping.supervisor import Supervisor
 
 from ._report import goal, ratio, summary, table
 

@@ -26,7 +26,7 @@ from mmengine.optim import OptimWrapper
 from torch import nn
 
 from mm_trainhooks import IterBasedRunnerWithCancel
-from mm_trainhooks.diagnosis.gradient_gate import GradientGate
+from mm_trainhooks.gradients.gate import GradientGate
 
 from ._report import goal, ratio, summary, table
 

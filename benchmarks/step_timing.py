@@ -26,10 +26,11 @@ from mmengine.model import BaseModel
 from mmengine.runner import Runner
 
 from mm_trainhooks import IterationTimer
-from mm_trainhooks.run import Listener, Position, Step
+from mm_trainhooks.base import units
+from mm_trainhooks.run.events import Listener, Position, Step
 from mm_trainhooks.stacks.engine.hook import EngineHook
 from mm_trainhooks.stacks.registration import adapt
-from mm_trainhooks.timing import records, units
+from mm_trainhooks.timing import records
 from mm_trainhooks.timing.clock import PhaseClock
 from mm_trainhooks.timing.recorder import Recorder
 

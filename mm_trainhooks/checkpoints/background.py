@@ -1,8 +1,8 @@
 """Runs one write at a time beside training."""
 from __future__ import annotations
 
-import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Callable, NamedTuple
 
 
@@ -25,26 +25,22 @@ class BackgroundWriter:
 
     def __init__(self, report: Callable[[Outcome], None]) -> None:
         self._report = report
-        self._thread: threading.Thread | None = None
-        self._outcomes: list[Outcome] = []
-
-    @property
-    def busy(self) -> bool:
-        return self._thread is not None
+        self._pool = ThreadPoolExecutor(1, 'mm_trainhooks-writer')
+        self._write: Future[Outcome] | None = None
 
     def start(self, job: Callable[[], Any]) -> None:
         self.wait()
-        self._thread = threading.Thread(target=lambda: self._outcomes.append(attempt(job)),
-                                        name='mm_trainhooks-writer')
-        self._thread.start()
+        self._write = self._pool.submit(attempt, job)
 
     def poll(self) -> None:
-        if self._outcomes:
+        if self._write is not None and self._write.done():
             self.wait()
 
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-            self._thread = None
-        while self._outcomes:
-            self._report(self._outcomes.pop())
+        if self._write is not None:
+            outcome, self._write = self._write.result(), None
+            self._report(outcome)
+
+    def close(self) -> None:
+        with self._pool:
+            self.wait()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Iterable, Mapping
 
 from . import format
-from .format import Line
+from .format import Line, Stamp
 from .reading import UnusableCheckpointError, read_meta
 
 _STOCK_NAME = re.compile(r'(epoch_\d+|iter_\d+|best_.*)\.pth')
@@ -17,25 +17,25 @@ _STOCK_NAME = re.compile(r'(epoch_\d+|iter_\d+|best_.*)\.pth')
 class Entry:
     path: Path
     meta: dict[str, Any]
-    stamp: dict[str, Any]
+    stamp: Stamp | None
 
     @classmethod
     def read(cls, path: Path) -> Entry:
         meta = read_meta(path)
-        return cls(path, meta, format.stamp_of(meta, path))
+        return cls(path, meta, Stamp.of(meta, path))
 
     @property
     def line(self) -> Line | None:
-        return Line(**self.stamp['line']) if self.stamp else None
+        return self.stamp.line if self.stamp else None
 
     @property
     def ours(self) -> bool:
         """Written by the plugin, not merely stamped by it."""
-        return self.stamp.get('writer') == format.KEY
+        return self.stamp is not None and self.stamp.writer == format.KEY
 
     @property
     def iter(self) -> int:
-        count = self.stamp['position'][0] if self.stamp else self.meta.get('iter')
+        count = self.stamp.position.iter if self.stamp else self.meta.get('iter')
         return count if isinstance(count, int) else -1
 
     @property
@@ -44,15 +44,14 @@ class Entry:
 
     @property
     def lacks_state(self) -> bool:
-        halfway = self.ours and self.stamp['gradients_pending'] and not self.stamp['ended']
-        return bool(halfway or self.stamp.get('stopgap'))
+        stamp = self.stamp or Stamp()
+        return stamp.stopgap or (self.ours and stamp.gradients_pending and not stamp.ended)
 
     def recency(self, line: Line) -> tuple[Any, ...]:
-        stamp = self.stamp
-        return (stamp['line']['renumbered'] if stamp else line.renumbered, self.iter, self.ours,
-                not self.path.name.startswith('best_'), bool(stamp),
-                stamp['position'][1] if stamp else 0, bool(stamp.get('ended')),
-                not stamp.get('validation_pending'))
+        stamp = self.stamp or Stamp(line=line)
+        return (stamp.line.renumbered, self.iter, self.ours,
+                not self.path.name.startswith('best_'), self.stamp is not None,
+                stamp.position.epoch, bool(stamp.ended), not stamp.validation_pending)
 
 
 def _template_pattern(template: str) -> re.Pattern[str]:
@@ -118,7 +117,7 @@ class Catalog:
     def along(self, line: Line) -> list[Entry]:
         """Best first. A file that lacks state comes last if there are whole ones of ours."""
         entries = [entry for entry in self.entries
-                   if (entry.stamp['line']['number'] == line.number if entry.stamp
+                   if (entry.line.number == line.number if entry.line
                        else entry.fingerprint not in line.ignored)]
         have_own = any(entry.ours and not entry.lacks_state for entry in entries)
         return sorted(entries, reverse=True, key=lambda entry: (

@@ -2,10 +2,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Sequence
 
-from ..run import Position, ResumeError
+from ..run import ResumeError
+from ..run.events import Position
 
 FORMAT = 1
 KEY = 'mm_trainhooks'
@@ -17,21 +18,6 @@ RESUME_NAME = re.compile(r'iter_(\d+)_epoch_(\d+)_inneriter_(\d+)\.pth')
 def file_name(position: Position) -> str:
     return (f'iter_{position.iter:010d}_epoch_{position.epoch:04d}'
             f'_inneriter_{position.inner_iter:08d}.pth')
-
-
-def stamp_of(meta: dict[str, Any], path: object) -> dict[str, Any]:
-    """What the plugin added to `meta`; empty for a file written without it."""
-    stamp = meta.get(KEY) or {}
-    if stamp and stamp.get('format') != FORMAT:
-        raise ResumeError(f'{path} has checkpoint format {stamp.get("format")!r}, and this '
-                          f'mm_trainhooks reads format {FORMAT}. Upgrade mm_trainhooks.')
-    # MMCV 1.x without our hooks copies a resumed file's `meta` into all that it writes later.
-    # A stamp of the file's own is ahead of `iter` by one at most.
-    if 'position' in stamp and stamp['position'][0] - meta.get('iter', 0) not in (0, 1):
-        del meta[KEY]
-        meta.pop('inner_iter', None)
-        return {}
-    return stamp
 
 
 def fingerprint(meta: dict[str, Any]) -> str:
@@ -51,3 +37,48 @@ class Line:
     ignored: list[str] = field(default_factory=list)
     # How often iterations were renumbered for another epoch length; later ones may be lower.
     renumbered: int = 0
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """What the plugin adds to a file's `meta`. A debug file's has only `conversions`."""
+
+    writer: str | None = None  # KEY, or 'stock'
+    position: Position = Position()
+    line: Line = field(default_factory=Line)
+    seed: int | None = None
+    steps_differ_by_rank: bool = False
+    exact: bool = False
+    by_epoch: bool = True
+    max_epochs: int | None = None
+    max_iters: int | None = None
+    base_rates: list[tuple[float, float]] | None = None
+    geometry: dict[str, int | None] = field(default_factory=dict)
+    gradients_pending: bool = False
+    validation_pending: bool | None = None  # a stock file cannot tell
+    ended: str | None = None
+    stopgap: bool = False
+    conversions: Sequence[Any] = ()
+    ranks: Any = ()
+
+    @classmethod
+    def of(cls, meta: Any, path: object) -> Stamp | None:
+        """None for a file written without the plugin."""
+        stored = meta.get(KEY) if isinstance(meta, dict) else None
+        if not stored:
+            return None
+        if stored.get('format') != FORMAT:
+            raise ResumeError(f'{path} has checkpoint format {stored.get("format")!r}, and this '
+                              f'mm_trainhooks reads format {FORMAT}. Upgrade mm_trainhooks.')
+        values = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        if 'position' in stored:
+            # MMCV 1.x without our hooks copies a resumed file's `meta` into all that it writes
+            # later. A stamp of the file's own is ahead of `iter` by one at most.
+            if stored['position'][0] - meta.get('iter', 0) not in (0, 1):
+                return None
+            values.update(position=Position(*stored['position']), line=Line(**stored['line']))
+        return cls(**values)
+
+    def stored(self) -> dict[str, Any]:
+        return {'format': FORMAT, **vars(self), 'position': tuple(self.position),
+                'line': asdict(self.line)}

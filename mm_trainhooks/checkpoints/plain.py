@@ -3,7 +3,7 @@ from __future__ import annotations
 
 import collections
 from pathlib import Path, PurePath
-from typing import Any, Callable, List, Mapping, Tuple
+from typing import Any, Callable, Iterable, List, Mapping, Tuple
 
 import numpy as np
 import torch
@@ -83,7 +83,7 @@ def _convert(value: Any, keys: Keys, conversions: Conversions,
     return unknown(keys, value)
 
 
-def from_plain(value: Any, conversions: Conversions) -> Any:
+def from_plain(value: Any, conversions: Iterable[Any]) -> Any:
     """Works in place where it can. Conversions are listed innermost first."""
     for keys, kind, detail in conversions:
         value = _replace(value, tuple(keys), _RESTORE[kind], detail)

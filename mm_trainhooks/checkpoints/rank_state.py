@@ -6,14 +6,14 @@ in `state_dict`. The others store only the parts that differ from rank 0's, pack
 from __future__ import annotations
 
 import base64
-import hashlib
 import io
 from typing import Any, Callable, Dict, Mapping
 
 import numpy as np
 import torch
 
-from ..ranks import Ranks
+from ..base.contents import digest
+from ..base.ranks import Ranks
 from . import reading
 from .plain import Keys, from_plain, map_tensors, to_plain
 from .snapshot import on_cpu
@@ -70,19 +70,6 @@ def fit_buffers(model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
             setattr(module, name, saved[key].to(device, copy=True))
 
 
-def _digest(part: Any) -> bytes:
-    digest = hashlib.blake2b(digest_size=16)
-
-    def absorb(tensor: torch.Tensor) -> Any:
-        tensor = tensor.detach().cpu()
-        exact = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
-        digest.update(exact.numpy().tobytes())
-        return str(tensor.dtype), tuple(tensor.shape)
-
-    digest.update(repr(map_tensors(part, absorb)).encode())
-    return digest.digest()
-
-
 def _dumps(value: Any) -> bytes:
     buffer = io.BytesIO()
     torch.save(on_cpu(value), buffer)
@@ -94,7 +81,7 @@ def gather(ranks: Ranks, parts: Parts, modules: Callable[[], Parts]) -> list[Any
     if ranks.size == 1:
         return [parts]
     everything = {**parts, **modules()}
-    digests = {name: _digest(part) for name, part in everything.items()}
+    digests = {name: digest(part) for name, part in everything.items()}
     of_rank_0 = ranks.share(digests)
     packed = ranks.gather(b'' if ranks.is_main else _dumps(
         {name: part for name, part in everything.items() if digests[name] != of_rank_0.get(name)}))

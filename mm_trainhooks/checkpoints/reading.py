@@ -13,9 +13,10 @@ from typing import IO, Any, BinaryIO
 
 import torch
 
-from .. import torch_internals
-from ..run import Checkpoint, ResumeError
-from . import format
+from ..base import torch_internals
+from ..run import ResumeError
+from ..run.state import Checkpoint
+from .format import Stamp
 from .plain import from_plain
 from .unpickling import RefusedGlobalError, SkimmingUnpickler, restricted_pickle
 
@@ -120,9 +121,8 @@ def read(path: Path, safe_globals: dict[str, Any], verify: bool = True) -> Check
 def with_original_types(checkpoint: Any, name: object) -> Checkpoint:
     if not isinstance(checkpoint, dict):
         raise UnusableCheckpointError(name, f'it holds a {type(checkpoint).__name__}, not a dict')
-    meta = checkpoint.get('meta')
-    stamp = format.stamp_of(meta, name) if isinstance(meta, dict) else {}
-    return from_plain(checkpoint, stamp.pop('conversions', []))
+    stamp = Stamp.of(checkpoint.get('meta'), name)
+    return from_plain(checkpoint, stamp.conversions if stamp else ())
 
 
 def read_meta(path: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..base.devices import on_accelerator
 from .plain import map_tensors
 
 
@@ -29,12 +30,13 @@ class Snapshotter:
             form = (tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
             identity = (tensor.data_ptr(), form)  # tied weights stay tied, and are stored once
             if identity not in copies:
+                remote = on_accelerator(tensor.device)
                 # Pinned memory lets the copy run at the bus's speed, and without blocking.
                 buffer = free[form].pop() if free.get(form) else torch.empty_like(
-                    tensor, device='cpu', pin_memory=tensor.is_cuda)
+                    tensor, device='cpu', pin_memory=remote)
                 self._buffers[form].append(buffer)
-                copies[identity] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
-                if tensor.is_cuda:
+                copies[identity] = buffer.copy_(tensor, non_blocking=remote)
+                if remote:
                     devices.add(tensor.device)
             return copies[identity]
 

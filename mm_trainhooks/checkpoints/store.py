@@ -8,8 +8,9 @@ from typing import Any, BinaryIO, Callable
 
 import torch
 
-from .. import files
-from ..run import Checkpoint, Position
+from ..base import files
+from ..run.events import Position
+from ..run.state import Checkpoint
 from . import format
 from .catalog import Entry
 from .format import Line
@@ -101,7 +102,7 @@ class Store:
                     entry = Entry.read(path)
                 except UnusableCheckpointError:
                     continue
-                if entry.ours and entry.stamp['line']['number'] == line.number:
+                if entry.ours and entry.line and entry.line.number == line.number:
                     older.append(entry)
         older.sort(key=lambda entry: entry.recency(line), reverse=True)
         for entry in older[self._keep - 1:]:

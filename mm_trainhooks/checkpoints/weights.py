@@ -1,20 +1,15 @@
 """Compares saved weights with a model, and finds those that are not finite."""
 from __future__ import annotations
 
-from typing import Any, Container, Iterable, Mapping, NamedTuple
+from typing import Any, Container, Mapping, NamedTuple
 
 import torch
 
-from ..torch_internals import own_buffers
+from ..base.text import name_some
+from ..base.torch_internals import own_buffers
 
 # With MMEngine's EMAHook the first holds the average and the second the live weights.
 _WEIGHT_KEYS = ('state_dict', 'ema_state_dict')
-
-
-def name_some(names: Iterable[str], most: int = 8) -> str:
-    names = list(names)
-    rest = f' and {len(names) - most} more' if len(names) > most else ''
-    return ', '.join(names[:most]) + rest
 
 
 def nonfinite(weights: Mapping[str, Any]) -> list[str]:

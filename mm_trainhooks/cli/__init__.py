@@ -7,14 +7,11 @@ import sys
 from typing import Sequence
 
 from .. import __version__
+from ..base.arguments import UsageError
 from ..checkpoints.lock import FolderInUseError
 from ..run import ResumeError, UnsupportedError
 
 COMMANDS = ('demo', 'train', 'verify', 'status', 'stop', 'replay', 'profile', 'report')
-
-
-class UsageError(Exception):
-    """Shown as one message, without a traceback."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import stacks
+from ..base.arguments import UsageError
 from ..checkpoints import reading
 from ..stopping import status
-from . import UsageError
 
 CONFIG = Path(__file__).parent.parent / 'configs' / 'digits.py'
 _SIGNAL_AT = re.compile(r'Epoch\(train\) +\[4\]\[ *10/')

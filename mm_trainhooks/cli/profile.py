@@ -7,12 +7,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .. import arguments, files, stacks
-from ..run import Suspended
+from .. import stacks
+from ..base import arguments, files
+from ..base.arguments import UsageError
 from ..stopping import control
 from ..stopping.requests import Request
 from ..timing import records
-from . import UsageError, report, train
+from ..trials.launch import TrainingCommand
+from . import report, train
 from .work_dir import empty_folder, read_status, running_launch
 
 _POLL_SECONDS = 0.1
@@ -24,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('target', type=Path, metavar='CONFIG|WORK_DIR')
     parser.add_argument('--work-dir', type=Path,
                         help='for a config: an empty folder to run in; a temporary one by default')
-    train.add_config_options(parser)
+    parser.add_argument('--cfg-options', nargs='+', default=[], metavar='KEY=VALUE',
+                        help='for a config: override its settings')
     parser.add_argument('--timeout', default='15m',
                         help='for a running job: how long to wait for its profile (default: 15m)')
 
@@ -40,16 +43,15 @@ def _profile_config(args: argparse.Namespace) -> Path:
     if args.target.suffix not in ('.py', '.json', '.yaml', '.yml'):
         raise UsageError(f'{config} is neither a config file nor a work dir')
     if stacks.has_engine():
-        from ..stacks.engine import configs, trial
+        from ..stacks.engine import configs
     if not stacks.has_engine() or configs.is_legacy(config):
         raise UsageError(f'{train.advice_for_legacy(config, _LEGACY_HOOKS)}\n\n'
                          'Then run mm-trainhooks report on its work dir.')
-    cfg = configs.load(config, args.cfg_options)
+    command = TrainingCommand(args.target, [], args.cfg_options)
     work_dir = _scratch_folder(args.work_dir)
-    try:
-        trial.build_profiled_runner(cfg, work_dir).train()
-    except Suspended:
-        print()
+    with tempfile.TemporaryDirectory(prefix='mm_trainhooks-plan-') as folder:
+        command.launch(Path(folder), 'profile', interactive=True, work_dir=str(work_dir.absolute()))
+    print()
     return work_dir
 
 

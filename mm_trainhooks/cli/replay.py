@@ -11,11 +11,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..base.arguments import UsageError
+from ..base.text import name_some
 from ..checkpoints import config_diff, format
 from ..checkpoints.reading import read_meta
-from ..checkpoints.weights import name_some
 from ..run import ResumeError
-from . import UsageError, trial
+from ..trials.launch import config_named_by
+from .scratch import add_trial_arguments, training_command
 
 _DEBUG_NAME = re.compile(r'debug_ep\d+(_rank\d+)?\.pth')
 
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('path', type=Path, metavar='WORK_DIR',
                         help='a work dir, for its latest failure, or one debug_ep*.pth')
     parser.add_argument('--pdb', action='store_true', help='stop in the debugger at the fault')
-    trial.add_arguments(parser)
+    add_trial_arguments(parser)
 
 
 def _latest_failure(work_dir: Path) -> list[Path]:
@@ -49,8 +51,8 @@ def _latest_failure(work_dir: Path) -> list[Path]:
 
 def _meta(path: Path) -> dict[str, Any]:
     meta = read_meta(path)
-    stamp = format.stamp_of(meta, path)
-    if not stamp or 'writer' in stamp:
+    stamp = format.Stamp.of(meta, path)
+    if stamp is None or stamp.writer:
         raise UsageError(f'{path} is not the record of a failed step; give a debug_ep*.pth that '
                          'mm_trainhooks wrote, or its work dir')
     return meta
@@ -91,9 +93,9 @@ def run(args: argparse.Namespace) -> int:
     latest = paths[0].parent / format.LATEST_LINK
     with tempfile.TemporaryDirectory(prefix='mm_trainhooks-replay-') as folder:
         scratch = Path(folder)
-        config = (trial.config_named_by(args.command) if args.command
+        config = (config_named_by(args.command) if args.command
                   else _config_of(paths[0], _config_text(meta), scratch))
-        command = trial.TrainingCommand(config, args.command, args.cfg_options)
+        command = training_command(config, args)
         command.real_work_dirs.append(str(paths[0].parent))
         print('Building the model and the dataset ...', flush=True)
         outcome = command.launch(

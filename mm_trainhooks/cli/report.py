@@ -4,9 +4,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from .. import files
+from ..base import files
+from ..base.arguments import UsageError
 from ..timing import records
-from . import UsageError
 
 PAGE_NAME = 'report.html'
 

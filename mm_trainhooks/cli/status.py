@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..arguments import describe_duration
+from ..base.arguments import describe_duration
 from .work_dir import read_status
 
 

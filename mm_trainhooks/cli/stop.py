@@ -4,9 +4,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from ..base.arguments import UsageError
 from ..stopping import control
 from ..stopping.requests import Request
-from . import UsageError
 from .work_dir import running_launch
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import hooks, stacks
-from . import UsageError
+from ..base.arguments import UsageError
 
 _HOOKS = {hook.__name__.lower(): hook for hook in hooks.PUBLIC}
 

@@ -9,9 +9,11 @@ import re
 import tempfile
 from pathlib import Path
 
-from ..checkpoints.weights import name_some
-from ..diagnosis.differences import Comparison, Finding, Trace
-from . import UsageError, trial
+from ..base.arguments import UsageError
+from ..base.text import name_some
+from ..trials.launch import TrainingCommand, log_path
+from ..trials.verify.differences import Comparison, Finding, Trace
+from .scratch import add_trial_arguments, training_command
 from .work_dir import empty_folder
 
 _FEWEST_ITERATIONS = 2
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                         help='iterations in each run; the stop comes halfway (default: 20)')
     parser.add_argument('--keep', type=Path, metavar='FOLDER',
                         help='an empty folder to keep the runs in; by default they are deleted')
-    trial.add_arguments(parser)
+    add_trial_arguments(parser)
 
 
 def _show(heading: str, finding: Finding, ranks: int) -> None:
@@ -34,7 +36,7 @@ def _show(heading: str, finding: Finding, ranks: int) -> None:
         print(f'  {line}')
 
 
-def _verify(command: trial.TrainingCommand, iterations: int, scratch: Path) -> int:
+def _verify(command: TrainingCommand, iterations: int, scratch: Path) -> int:
     def launch(name: str, news: str, interrupt: bool = False, key: str = 'first') -> dict:
         print(f'{news} ...', flush=True)
         return command.launch(scratch / name, 'verify', iterations=iterations,
@@ -78,7 +80,7 @@ def _verify(command: trial.TrainingCommand, iterations: int, scratch: Path) -> i
     if not outcome['exact']:
         print('Note: AutoResumeHook has exact=False, so samples and steps are not seeded.')
     if differs:
-        log = trial.log_path(scratch / 'interrupted').read_text(errors='replace')
+        log = log_path(scratch / 'interrupted').read_text(errors='replace')
         for warning in dict.fromkeys(re.findall(r'Not bit-exact: .*', log)):
             print(f'The run itself warned: {warning}')
     return int(differs)
@@ -90,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
     if args.iters < _FEWEST_ITERATIONS:
         raise UsageError(f'--iters {args.iters} leaves no room for a stop; give '
                          f'{_FEWEST_ITERATIONS} or more')
-    command = trial.TrainingCommand(args.config, args.command, args.cfg_options)
+    command = training_command(args.config, args)
     if args.keep is None:
         with tempfile.TemporaryDirectory(prefix='mm_trainhooks-verify-') as folder:
             return _verify(command, args.iters, Path(folder))

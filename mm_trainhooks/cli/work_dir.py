@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ..base.arguments import UsageError
 from ..checkpoints.lock import is_locked
 from ..stopping import status
-from . import UsageError
 
 _SILENT_SECONDS = 12 * status.HEARTBEAT_SECONDS
 

@@ -17,14 +17,6 @@ LARGEST_FILE = 256 * 2**20
 _MISFITS_TO_GIVE_UP = 100
 
 
-def describe_bytes(count: float) -> str:
-    for unit in ('B', 'KiB', 'MiB', 'GiB'):
-        if count < 1000:
-            return f'{count:.3g} {unit}'
-        count /= 1024
-    return f'{count:.3g} TiB'
-
-
 def _walk(folders: Sequence[Path]) -> Iterator[str]:
     """Follows links, of which datasets are full, and visits no folder twice."""
     visited = set()

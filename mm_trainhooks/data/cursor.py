@@ -10,15 +10,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..base.patching import has_state
 from . import stock_samplers
 from .feed import Feed, Fetched
 from .seeding import Seeds, generators_kept, reseed
 
 _DONE = object()
-
-
-def _has_state(sampler: Any) -> bool:
-    return hasattr(sampler, 'state_dict') and hasattr(sampler, 'load_state_dict')
 
 
 class Cursor:
@@ -141,7 +138,7 @@ class Cursor:
     def replay_earlier_passes(self, tell_epoch: bool) -> None:
         """Bring an unknown sampler that saves no state to where those passes would leave it."""
         samplers = self.samplers
-        if (isinstance(self.loader.dataset, IterableDataset) or any(map(_has_state, samplers))
+        if (isinstance(self.loader.dataset, IterableDataset) or any(map(has_state, samplers))
                 or stock_samplers.once_through(samplers) or stock_samplers.endless(samplers)):
             return
         for number in range(self.pass_number):
@@ -170,12 +167,12 @@ class Cursor:
         self._already_drawn = drawn
 
     def _sampler_states(self) -> list[Any]:
-        return [copy.deepcopy(sampler.state_dict()) if _has_state(sampler) else None
+        return [copy.deepcopy(sampler.state_dict()) if has_state(sampler) else None
                 for sampler in self.samplers]
 
     def _load_sampler_states(self, states: list[Any]) -> None:
         for sampler, state in zip(self.samplers, states):
-            if state is not None and _has_state(sampler):
+            if state is not None and has_state(sampler):
                 sampler.load_state_dict(copy.deepcopy(state))
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,35 +2,13 @@
 from __future__ import annotations
 
 import random
-from typing import Any, Iterator
+from typing import Any
 
 import numpy as np
 
-from ..patching import Patches
-
-
-def nested_datasets(dataset: Any) -> Iterator[Any]:
-    yield dataset
-    fields = getattr(dataset, '__dict__', {})
-    inner = fields.get('datasets')
-    for child in (fields.get('dataset'), fields.get('_dataset'),
-                  *(inner if isinstance(inner, (list, tuple)) else ())):
-        if child is not None:
-            yield from nested_datasets(child)
-
-
-def _flatten(pipeline: Any) -> Iterator[Any]:
-    if isinstance(pipeline, (list, tuple)):
-        for transform in pipeline:
-            yield from _flatten(transform)
-    elif pipeline is not None:
-        yield pipeline
-        yield from _flatten(getattr(pipeline, 'transforms', None))
-
-
-def transforms(dataset: Any) -> Iterator[Any]:
-    for part in nested_datasets(dataset):
-        yield from _flatten(getattr(part, '__dict__', {}).get('pipeline'))
+from ..base import known_classes as known
+from ..base.patching import Patches
+from .pipelines import nested_datasets, transforms
 
 
 class _ObjectDraw:
@@ -46,7 +24,7 @@ class _ObjectDraw:
 def forget_object_cursors(dataset: Any, patches: Patches) -> None:
     """mmdet3d's ObjectSample walks through its database with one cursor in each worker."""
     for transform in transforms(dataset):
-        database = getattr(transform, 'db_sampler', None)
+        database = getattr(transform, known.OBJECT_DATABASE, None)
         cursors = getattr(database, 'sampler_dict', {})
         if cursors and all(hasattr(cursor, '_sampled_list') for cursor in cursors.values()):
             patches.set(database, 'sampler_dict', {
@@ -56,7 +34,7 @@ def forget_object_cursors(dataset: Any, patches: Patches) -> None:
 def caching_transforms(dataset: Any) -> list[str]:
     """Such as mmdet's CachedMosaic, which mixes in whatever its worker loaded earlier."""
     return sorted({type(transform).__name__ for transform in transforms(dataset)
-                   if hasattr(transform, 'results_cache')})
+                   if hasattr(transform, known.EARLIER_SAMPLES)})
 
 
 class DrawnIndices:
@@ -64,8 +42,10 @@ class DrawnIndices:
 
     def __init__(self, dataset: Any) -> None:
         self._holders = [part for part in nested_datasets(dataset)
-                         if isinstance(getattr(part, '__dict__', {}).get('sample_indices'), list)]
-        self._drawn = [np.asarray(holder.sample_indices) for holder in self._holders]
+                         if isinstance(getattr(part, '__dict__', {}).get(known.DRAWN_WHEN_BUILT),
+                                       list)]
+        self._drawn = [np.asarray(getattr(holder, known.DRAWN_WHEN_BUILT))
+                       for holder in self._holders]
 
     def state_dict(self) -> list[np.ndarray]:
         return self._drawn
@@ -74,4 +54,4 @@ class DrawnIndices:
         if list(map(len, drawn)) == list(map(len, self._drawn)):
             self._drawn = drawn
             for holder, indices in zip(self._holders, drawn):
-                holder.sample_indices = indices.tolist()
+                setattr(holder, known.DRAWN_WHEN_BUILT, indices.tolist())

@@ -5,7 +5,7 @@ from typing import Any, Callable, MutableMapping, NamedTuple
 
 import torch
 
-from ..patching import class_names
+from ..base.patching import class_names
 
 Move = Callable[[torch.Tensor], torch.Tensor]
 _PLAIN = (str, bytes, int, float, type(None))

@@ -8,8 +8,8 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from .. import forking, torch_internals
-from ..patching import Patches
+from ..base import forking, torch_internals
+from ..base.patching import Patches
 from .seeding import SeededBatch
 from .workers import shielded_start
 

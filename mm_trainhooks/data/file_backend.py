@@ -6,8 +6,8 @@ from typing import Any, Callable
 
 from torch.utils.data import DataLoader
 
-from .. import torch_internals
-from ..patching import Patches
+from ..base import torch_internals
+from ..base.patching import Patches
 from .cache import FileCache
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, Sampler
 
-from .. import arguments
-from ..patching import callers
-from ..ranks import rank_and_size
+from ..base import arguments
+from ..base.patching import callers
+from ..base.ranks import rank_and_size
 from .stock_samplers import permutations
 
 

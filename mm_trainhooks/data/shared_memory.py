@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 from typing import Iterator
 
-from ..ranks import Ranks
+from ..base.ranks import Ranks
 
 FOLDER = Path('/dev/shm')
 _PROC = Path('/proc')

@@ -1,4 +1,4 @@
-"""What we know about stock samplers, and the short cuts that this allows.
+"""The short cuts that known samplers allow.
 
 Any other sampler is treated as if it could remember anything and draw from any generator.
 """
@@ -10,17 +10,8 @@ from typing import Any, Iterator
 import torch
 from torch.utils.data import DataLoader
 
-from ..torch_internals import index_sampler
-
-_PACKAGES = {'torch', 'mmengine', 'mmcv', 'mmdet', 'mmdet3d', 'mmseg', 'mm_trainhooks'}
-_PLAIN_BATCHERS = {'BatchSampler', 'SkipIterationBatchSampler'}
-_BATCHERS = _PLAIN_BATCHERS | {'AspectRatioBatchSampler'}
-_GLOBALLY_DRAWN = {'RandomSampler', 'GroupSampler'}
-_ONCE_THROUGH = _GLOBALLY_DRAWN | {
-    'DefaultSampler', 'SkipIterationSampler', 'SequentialSampler', 'DistributedSampler',
-    'DistributedGroupSampler'}
-_ENDLESS = {'InfiniteSampler', 'InfiniteSkipIterationSampler', 'InfiniteBatchSampler',
-            'InfiniteGroupBatchSampler'}
+from ..base import known_classes as known
+from ..base.torch_internals import index_sampler
 
 
 def chain(loader: DataLoader) -> list[Any]:
@@ -42,31 +33,31 @@ def _stock_name(sampler: Any) -> str:
     """Empty for anything else, a subclass too."""
     kind = type(sampler)
     customised = getattr(sampler, 'generator', None) or getattr(sampler, 'replacement', False)
-    stock = kind.__module__.partition('.')[0] in _PACKAGES and not customised
+    stock = kind.__module__.partition('.')[0] in known.SAMPLER_PACKAGES and not customised
     return kind.__name__ if stock else ''
 
 
 def _ends_in(samplers: list[Any], names: set[str]) -> bool:
-    return (all(_stock_name(outer) in _BATCHERS for outer in samplers[:-1])
+    return (all(_stock_name(outer) in known.BATCHERS for outer in samplers[:-1])
             and _stock_name(samplers[-1]) in names)
 
 
 def once_through(samplers: list[Any]) -> bool:
     """A pass visits each sample once, and doesn't depend on the passes before it."""
-    return _ends_in(samplers, _ONCE_THROUGH)
+    return _ends_in(samplers, known.ONCE_THROUGH)
 
 
 def endless(samplers: list[Any]) -> bool:
     """The ranks share out one stream of permutations, which follows from a seed."""
-    return _ends_in(samplers, _ENDLESS)
+    return _ends_in(samplers, known.ENDLESS)
 
 
 def may_draw_globally(samplers: list[Any]) -> bool:
-    return not _ends_in(samplers, (_ONCE_THROUGH - _GLOBALLY_DRAWN) | _ENDLESS)
+    return not _ends_in(samplers, (known.ONCE_THROUGH - known.GLOBALLY_DRAWN) | known.ENDLESS)
 
 
 def batches_are_slices(samplers: list[Any]) -> bool:
-    return all(_stock_name(sampler) in _PLAIN_BATCHERS | _ENDLESS - {'InfiniteGroupBatchSampler'}
+    return all(_stock_name(sampler) in known.PLAIN_BATCHERS | known.ENDLESS_SLICES
                for sampler in samplers)
 
 

@@ -12,7 +12,7 @@ from typing import Callable, Iterator
 
 from torch.utils.data import DataLoader
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
+from ..base.process import STOP_SIGNALS
 
 
 class _ShieldedInit:

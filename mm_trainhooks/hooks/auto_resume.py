@@ -3,11 +3,12 @@ from __future__ import annotations
 import numbers
 import os
 
-from .. import arguments
-from ..lifecycle.settings import Settings
-from ..lifecycle.supervisor import Supervisor
-from ..run import Listener, Run
-from .profile_on_request import ProfileOnRequest
+from ..base import arguments
+from ..resume.settings import Settings
+from ..run.events import Listener
+from ..run.protocol import Run
+from ..stopping.profile_requests import ProfileOnRequest
+from ..stopping.supervisor import Supervisor
 
 
 class AutoResumeHook(Listener):

@@ -4,11 +4,14 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any, Mapping
 
-from .. import arguments
+from ..base import arguments
+from ..base.text import name_some
 from ..checkpoints.catalog import Catalog
-from ..checkpoints.choosing import Chooser
-from ..checkpoints.weights import Mismatch, name_some
-from ..run import Checkpoint, Listener, Run
+from ..checkpoints.weights import Mismatch
+from ..resume.choosing import Chooser
+from ..run.events import Listener
+from ..run.protocol import Run
+from ..run.state import Checkpoint
 
 _WRAPPER_PREFIX = 'module.'
 
@@ -32,7 +35,7 @@ class CheckpointLoader(Listener):
     def on_setup(self, run: Run) -> None:
         run.weight_loader = lambda path: self._load(run, path)
 
-    def on_loaded(self, run: Run) -> None:
+    def on_weights(self, run: Run) -> None:
         if not run.load_from and not run.resumed:
             run.say('CheckpointLoader loads nothing, because load_from is not set.')
 

@@ -4,13 +4,14 @@ import math
 import numbers
 from typing import Any
 
-from .. import arguments, files
+from ..base import arguments, files
 from ..checkpoints import store
 from ..checkpoints.format import LAST_MODEL, MODEL_FOLDER
 from ..checkpoints.snapshot import on_cpu
-from ..lifecycle.collector import NonFiniteError
-from ..lifecycle.resumer import Resumer
-from ..run import Listener, Run
+from ..resume.collector import NonFiniteError
+from ..resume.resumer import Resumer
+from ..run.events import Listener
+from ..run.protocol import Run
 
 _RULE_HINTS = {'less': ('loss', 'err', 'mse', 'mae', 'mate', 'mase', 'maoe', 'mave', 'maae'),
                'greater': ('acc', 'top', 'ap', 'ar@', 'auc', 'precision', 'recall', 'dice', 'iou',

@@ -7,13 +7,14 @@ from typing import Any, Sequence
 
 from torch.utils.data import DataLoader
 
-from .. import arguments
+from ..base import arguments, units
+from ..base.patching import Patches
 from ..data import shared_memory
 from ..data.cache import FileCache
-from ..data.cache_filler import LARGEST_FILE, Filler, describe_bytes
+from ..data.cache_filler import LARGEST_FILE, Filler
 from ..data.file_backend import FileBackend, serve, serve_workers
-from ..patching import Patches
-from ..run import Listener, Run
+from ..run.events import Listener
+from ..run.protocol import Run
 
 _PROGRESS_SECONDS = 10.0
 # Workers hand their batches over through shared memory, and die when there is none.
@@ -55,9 +56,9 @@ class DataCacheOperator(Listener):
                 there = sorted(path.name for path in self.data_root.iterdir() if path.is_dir())
                 raise ValueError(f'split={part!r} is not a folder in {self.data_root}; use one of '
                                  f"{there[:20]}, or '.' for all of it")
-        run.fresh_workers = True
+        run.batches.fresh_workers = True
 
-    def on_loaded(self, run: Run) -> None:
+    def on_weights(self, run: Run) -> None:
         """Before signals are trapped, so that a job can be ended while it fills."""
         if run.nothing_to_do:
             return
@@ -79,8 +80,8 @@ class DataCacheOperator(Listener):
             return free // 2
         most = int(free * _MOST_OF_FREE)
         if self.max_bytes > most:
-            run.logger.warning(f'max_bytes={self.max_bytes} is cut to {describe_bytes(most)}: only '
-                               f'{describe_bytes(free)} of shared memory is free, and the '
+            run.logger.warning(f'max_bytes={self.max_bytes} is cut to {units.size(most)}: only '
+                               f'{units.size(free)} of shared memory is free, and the '
                                "loader's workers need some.")
         return min(self.max_bytes, most)
 
@@ -109,7 +110,7 @@ class DataCacheOperator(Listener):
     def on_start(self, run: Run) -> None:
         self._serve(run)
 
-    def on_epoch_begun(self, run: Run) -> None:
+    def on_epoch_ready(self, run: Run) -> None:
         self._serve(run)  # a hook may have replaced the loader
 
     def _serve(self, run: Run) -> None:
@@ -149,11 +150,11 @@ def _size(value: Any) -> int:
 def _describe(filler: Filler, done: bool) -> str:
     if not filler.listed:
         return f'{filler.found:,} files found so far'
-    text = f'{filler.kept:,} of {filler.found:,} files, {describe_bytes(filler.kept_bytes)}'
+    text = f'{filler.kept:,} of {filler.found:,} files, {units.size(filler.kept_bytes)}'
     beyond = filler.found - filler.kept - filler.unreadable - filler.too_large
     left = [f'{count:,} {reason}' for count, reason in (
-        (beyond, f'beyond the budget of {describe_bytes(filler.budget)}'),
-        (filler.too_large, f'larger than {describe_bytes(LARGEST_FILE)}'),
+        (beyond, f'beyond the budget of {units.size(filler.budget)}'),
+        (filler.too_large, f'larger than {units.size(LARGEST_FILE)}'),
         (filler.unreadable, 'unreadable or changing')) if count]
     return f'{text} (left in storage: {", ".join(left)})' if done and left else text
 

@@ -4,13 +4,14 @@ import contextlib
 
 import torch
 
-from .. import arguments
-from ..diagnosis.gradient_gate import GradientGate
-from ..diagnosis.gradient_use import EVIDENCE, GradientError, GradientUse
-from ..diagnosis.naming import name_samples
-from ..diagnosis.probe import StepProbe
-from ..lifecycle.crash import CrashRecorder
-from ..run import Listener, Run, Step
+from ..base import arguments
+from ..checkpoints.debug_file import CrashRecorder
+from ..gradients.gate import GradientGate
+from ..gradients.naming import name_samples
+from ..gradients.use import EVIDENCE, GradientError, GradientUse
+from ..run.events import Listener, Step
+from ..run.probe import StepProbe
+from ..run.protocol import Run
 
 
 class GradChecker(Listener):
@@ -31,12 +32,12 @@ class GradChecker(Listener):
         self._cleanup = contextlib.ExitStack()
 
     def on_setup(self, run: Run) -> None:
-        run.shared(StepProbe).calls_hook_points = True
+        run.shared(StepProbe).hold(self).calls_hook_points = True
         run.shared(CrashRecorder)
         self._use = GradientUse(run)
         self._cleanup.callback(self._use.close)
 
-    def on_started(self, run: Run) -> None:
+    def on_ready(self, run: Run) -> None:
         self._gate = GradientGate(run, self._use, self.interval, self.on_nonfinite)
         if self.detect_anomaly:
             self._cleanup.enter_context(torch.autograd.set_detect_anomaly(True))

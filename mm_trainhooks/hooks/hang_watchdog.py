@@ -5,13 +5,14 @@ import time
 import uuid
 from typing import Any
 
-from .. import arguments, files
-from ..diagnosis.hang_report import HangReport
-from ..diagnosis.probe import StepProbe
-from ..diagnosis.watchdog import Progress, Watchdog
-from ..lifecycle.supervisor import Supervisor
-from ..run import Listener, Run, Step
+from ..base import arguments, files
+from ..hangs.report import HangReport
+from ..hangs.watchdog import Progress, Watchdog
+from ..run.events import Listener, Step
+from ..run.probe import StepProbe
+from ..run.protocol import Run
 from ..stopping import status
+from ..stopping.supervisor import Supervisor
 
 
 class HangWatchdogHook(Listener):
@@ -30,9 +31,9 @@ class HangWatchdogHook(Listener):
         self._iteration = self._moves = 0
 
     def on_setup(self, run: Run) -> None:
-        run.shared(StepProbe)
+        run.shared(StepProbe).hold(self)
 
-    def on_started(self, run: Run) -> None:
+    def on_ready(self, run: Run) -> None:
         name = run.ranks.share(f'hang_{time.strftime("%Y%m%d_%H%M%S")}_{uuid.uuid4().hex[:4]}')
         report = HangReport(run.work_dir / name, run.ranks.rank, run.ranks.size)
 

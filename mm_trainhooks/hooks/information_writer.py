@@ -3,11 +3,12 @@ from __future__ import annotations
 import math
 from typing import Any, Dict, List, Mapping
 
-from ..arguments import describe_duration
-from ..diagnosis.probe import StepProbe
-from ..diagnosis.scalars import ScalarLog, as_number, numbers_of_heads
-from ..run import Listener, Run, Step
-from ..timing import units
+from ..base import units
+from ..base.arguments import describe_duration
+from ..logs.scalars import ScalarLog, as_number, numbers_of_heads
+from ..run.events import Listener, Step
+from ..run.probe import StepProbe
+from ..run.protocol import Run
 from ..timing.clock import Laps, PhaseClock
 
 Sums = Dict[str, List[float]]  # for each name, the sum and the count
@@ -51,7 +52,7 @@ class InformationWriter(Listener):
 
     def on_setup(self, run: Run) -> None:
         self._epoch, self._window = {}, {}
-        self._probe = run.shared(StepProbe)
+        self._probe = run.shared(StepProbe).hold(self)
         self._clock = run.shared(PhaseClock)
         self._laps = Laps(self._clock.totals)
 

@@ -2,12 +2,13 @@ from __future__ import annotations
 
 import logging
 
-from .. import arguments
-from ..diagnosis.probe import StepProbe
-from ..diagnosis.scalars import ScalarLog
-from ..lifecycle.settings import Settings
-from ..run import Listener, Run, Step
-from ..timing import stragglers, units
+from ..base import arguments, units
+from ..logs.scalars import ScalarLog
+from ..resume.settings import Settings
+from ..run.events import Listener, Step
+from ..run.probe import StepProbe
+from ..run.protocol import Run
+from ..timing import stragglers
 from ..timing.clock import Laps, PhaseClock, Totals
 from ..timing.recorder import Recorder
 
@@ -25,7 +26,7 @@ class IterationTimer(Listener):
         self.warmup_iter = arguments.whole_number('warmup_iter', warmup_iter, least=0)
 
     def on_setup(self, run: Run) -> None:
-        run.shared(StepProbe).calls_hook_points = True
+        run.shared(StepProbe).hold(self).calls_hook_points = True
         self._clock = run.shared(PhaseClock)
         self._clock.warmup = self.warmup_iter
         self._recorder = run.shared(Recorder)

@@ -2,12 +2,14 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from .. import arguments
+from ..base import arguments
+from ..base.devices import on_accelerator
+from ..base.patching import Patches
 from ..data.device_copy import CudaCopier
 from ..data.feed import Fetched
 from ..data.prefetch import Prefetcher
-from ..patching import Patches
-from ..run import Listener, Run
+from ..run.events import Listener
+from ..run.protocol import Run
 
 
 class PrefetchHook(Listener):
@@ -31,15 +33,15 @@ class _Prefetching(Listener):
         self._patches = Patches()
         self._copier: CudaCopier | None = None
         self._prefetcher: Prefetcher | None = None
-        run.fresh_workers = True
-        run.batch_filters.insert(0, self._prefetch)
+        run.batches.fresh_workers = True
+        run.batches.filters.insert(0, self._prefetch)
 
     def on_start(self, run: Run) -> None:
-        if run.device.type == 'cuda':
+        if on_accelerator(run.device):
             self._copier = CudaCopier(run.device)
         self._ensure_a_worker(run)
 
-    def on_epoch_begun(self, run: Run) -> None:
+    def on_epoch_ready(self, run: Run) -> None:
         self._ensure_a_worker(run)  # a hook may have replaced the loader
 
     def _ensure_a_worker(self, run: Run) -> None:

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
-from .. import arguments
-from ..run import Listener, Run
-from ..timing import operators
-from ..timing.pass_session import PassSession
-from .profile_interrupt import ProfileInterrupt
+from ..base import arguments
+from ..run.events import Listener
+from ..run.protocol import Run
+from ..stopping.profile_requests import ProfileInterrupt
+from ..timing.profiler import operators
+from ..timing.profiler.pass_session import PassSession
 
 
 class RuntimeProfiler(Listener):

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
-from .. import arguments
-from ..run import Listener, Run
-from ..timing import operators
-from ..timing.step_session import Schedule, StepSession
-from .profile_interrupt import ProfileInterrupt
+from ..base import arguments
+from ..run.events import Listener
+from ..run.protocol import Run
+from ..stopping.profile_requests import ProfileInterrupt
+from ..timing.profiler import operators
+from ..timing.profiler.step_session import Schedule, StepSession
 
 
 class RuntimeProfilerV2(Listener):

@@ -2,10 +2,11 @@ from __future__ import annotations
 
 import os
 
-from .. import arguments
-from ..lifecycle.resumer import Resumer
-from ..lifecycle.settings import Settings
-from ..run import Listener, Run
+from ..base import arguments
+from ..resume.resumer import Resumer
+from ..resume.settings import Settings
+from ..run.events import Listener
+from ..run.protocol import Run
 
 
 class SamplerSkipIterationHook(Listener):

@@ -3,7 +3,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from .driver import Driver
+from ..run.driver import Driver
 
 
 class Cancellable:

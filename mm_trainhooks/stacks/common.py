@@ -9,26 +9,18 @@ from typing import Any, Callable, Iterable
 
 import torch
 
-from ..arguments import is_url
+from ..base import known_classes as known
+from ..base.arguments import is_url
+from ..base.patching import has_state
 from ..checkpoints import reading
 from ..checkpoints.rank_state import Attributes
-from ..patching import class_names
-from ..run import Checkpoint
-
-# Stock classes that keep state and save none.
-_FORGOTTEN = {'EarlyStoppingHook': ('wait_count', 'best_score'),
-              'BatchSyncRandomResize': ('_input_size',),
-              'YOLOX': ('_input_size', '_progress_in_iter')}
+from ..run.state import Checkpoint
 
 
 def _forgotten(owner: Any) -> Attributes | None:
-    names = [name for kind in class_names(owner) & _FORGOTTEN.keys() for name in _FORGOTTEN[kind]
+    names = [name for names in known.entries(known.UNSAVED, owner) for name in names
              if hasattr(owner, name)]
     return Attributes(owner, *names) if names else None
-
-
-def has_state(owner: Any) -> bool:
-    return hasattr(owner, 'state_dict') and hasattr(owner, 'load_state_dict')
 
 
 def stateful(hooks: Iterable[Any], model: torch.nn.Module) -> dict[str, Any]:

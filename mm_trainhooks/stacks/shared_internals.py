@@ -5,8 +5,8 @@ import contextlib
 import re
 from typing import Any, Callable, Iterator
 
-from ..patching import Patches
-from ..run import Checkpoint
+from ..base.patching import Patches
+from ..run.state import Checkpoint
 
 
 def is_served(loader_class: Any, path: str) -> bool:

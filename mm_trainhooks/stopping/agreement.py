@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..ranks import Ranks
+from ..base.ranks import Ranks
 
 
 class Agreement:

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Callable
 
-from .. import files
+from ..base import files
 from .requests import Request, Requests
 from .status import HEARTBEAT_SECONDS
 

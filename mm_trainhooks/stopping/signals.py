@@ -8,9 +8,9 @@ import threading
 import time
 from typing import Any
 
+from ..base.process import STOP_SIGNALS
 from .requests import Request, Requests
 
-_PREEMPTIONS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _SECOND_CTRL_C_SECONDS = 1
 _LINGER_SECONDS = 10
 
@@ -27,7 +27,7 @@ class SignalTrap:
         """False outside the main thread, where Python cannot handle signals."""
         if threading.current_thread() is not threading.main_thread():
             return False
-        for number in (*_PREEMPTIONS, signal.SIGINT):
+        for number in STOP_SIGNALS:
             if number not in self._previous:
                 self._previous[number] = signal.signal(number, self._handle) or signal.SIG_DFL
         return True

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 
+from ..base.process import STOP_SIGNALS
 from .clusters import Cluster, RequeueError
 
 _TIMEOUT_SECONDS = 20
@@ -14,8 +15,7 @@ _FIELD = re.compile(r'(?:^|\s)(JobState|Reason|Requeue|Restarts|BatchFlag|EndTim
 
 def _scontrol(*words: str) -> str:
     # Slurm signals every process of a job, often twice. A child inherits blocked signals.
-    mask = signal.pthread_sigmask(
-        signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         done = subprocess.run(['scontrol', *words], capture_output=True, text=True,
                               errors='replace', stdin=subprocess.DEVNULL, timeout=_TIMEOUT_SECONDS,

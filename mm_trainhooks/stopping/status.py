@@ -9,7 +9,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from .. import files
+from ..base import files
 
 STATUS_NAME = 'status.json'
 FORMAT = 1

@@ -7,9 +7,11 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from .. import torch_internals
-from ..diagnosis.probe import StepProbe
-from ..run import Listener, Run, Step
+from ..base import torch_internals
+from ..base.devices import on_accelerator
+from ..run.events import Listener, Step
+from ..run.probe import StepProbe
+from ..run.protocol import Run
 from . import phases
 from .timeline import DeviceTimeline
 
@@ -76,7 +78,7 @@ class PhaseClock(Listener):
     """
 
     def __init__(self, run: Run) -> None:
-        run.shared(StepProbe)
+        run.shared(StepProbe).hold(self)
         self.warmup = 1
         self.profiled = False  # set by a profiler, for the step under way
         self.readers: list[Callable[[TimedStep], None]] = []
@@ -96,7 +98,7 @@ class PhaseClock(Listener):
 
     def _attach(self, run: Run) -> None:
         self._attached = True
-        if run.device.type == 'cuda':
+        if on_accelerator(run.device):
             self._timeline = DeviceTimeline(run.device)
         if run.ranks.size > 1:
             # The first and the last, so that one has a gradient even if the other is unused.
@@ -144,7 +146,7 @@ class PhaseClock(Listener):
         self._outside = 'between_epochs'
         self._enter('between_epochs')
 
-    def on_epoch_ended(self, run: Run) -> None:
+    def on_between_epochs(self, run: Run) -> None:
         self._enter('between_epochs')
 
     def on_step_end(self, run: Run, step: Step) -> None:

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
-from ..diagnosis.scalars import ScalarLog
-from ..run import Listener, Run, Step
-from ..stopping.deadline import process_start
+from ..base.devices import on_accelerator
+from ..base.process import process_start
+from ..logs.scalars import ScalarLog
+from ..run.events import Listener, Step
+from ..run.protocol import Run
 from . import phases, records
 from .clock import PhaseClock, TimedStep, Totals
 from .series import Series
@@ -53,7 +55,7 @@ class Recorder(Listener):
         self._writer: threading.Thread | None = None
         self._warned = False
 
-    def on_started(self, run: Run) -> None:
+    def on_ready(self, run: Run) -> None:
         self.begin(run, whole=True)
 
     def begin(self, run: Run, whole: bool) -> None:
@@ -61,7 +63,7 @@ class Recorder(Listener):
         if self._launch:
             return
         self._scalars = run.shared(ScalarLog)
-        self._on_cuda = run.device.type == 'cuda'
+        self._on_cuda = on_accelerator(run.device)
         started = min(process_start(), self._born) if whole else self._born
         if run.ranks.is_main:
             self._clock.readers.append(self._add_point)

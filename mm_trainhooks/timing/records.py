@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .. import files
+from ..base import files
 
 FORMAT = 1
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 import statistics
 from typing import Mapping, NamedTuple
 
-from . import phases, units
+from ..base import units
+from . import phases
 
 # All ranks take equally long for a step, so only its parts tell. A model may also make ranks wait
 # for each other inside the later groups (SyncBatchNorm), which is why they are asked last.

@@ -12,7 +12,7 @@ import torch
 
 from harness import STACK, Job, toy
 from harness.jobs import wait_for
-from mm_trainhooks import files
+from mm_trainhooks.base import files
 from mm_trainhooks.checkpoints import reading, store
 
 OFTEN = [dict(type='AutoResumeHook', save_every=5)]

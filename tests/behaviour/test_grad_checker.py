@@ -9,7 +9,7 @@ import torch
 import mm_trainhooks
 from harness import STACK, Job, toy
 from harness.faults import at, with_scaler
-from mm_trainhooks.diagnosis import gradient_norms
+from mm_trainhooks.gradients import gradient_norms
 
 RESUME = dict(type='AutoResumeHook')
 FIND_UNUSED = ({'model_wrapper_cfg.find_unused_parameters': True} if STACK == 'engine'
@@ -275,7 +275,7 @@ def test_a_step_reads_from_the_device_once(tmp_path):
     def drive(runner, train):
         def counted(name, method):
             def call(*args, **kwargs):
-                if 'mm_trainhooks.diagnosis' in sys._getframe(1).f_globals['__name__']:
+                if 'mm_trainhooks.gradients' in sys._getframe(1).f_globals['__name__']:
                     toy.record('read', name=name, iter=runner.iter)
                 return method(*args, **kwargs)
 

@@ -11,7 +11,7 @@ from harness import STACK, Job, loading, toy
 from harness.jobs import wait_for
 from mm_trainhooks.data.device_copy import CudaCopier, move_tensors
 from mm_trainhooks.hooks import PrefetchHook
-from mm_trainhooks.run import Listener
+from mm_trainhooks.run.events import Listener
 
 RESUME, PREFETCH = dict(type='AutoResumeHook'), dict(type='PrefetchHook')
 

@@ -13,10 +13,10 @@ from harness.jobs import wait_for
 from mm_trainhooks import cli
 from mm_trainhooks.run import UnsupportedError
 from mm_trainhooks.stopping.requests import Request
-from mm_trainhooks.timing.capture import FRAGILE
+from mm_trainhooks.timing.profiler.capture import FRAGILE
+from mm_trainhooks.timing.profiler.transforms import REST, TransformTimer
 from mm_trainhooks.timing.report.history import History
 from mm_trainhooks.timing.report.verdict import findings
-from mm_trainhooks.timing.transforms import REST, TransformTimer
 
 RESUME, TIMER = dict(type='AutoResumeHook'), dict(type='IterationTimer')
 ONE_EPOCH = dict(epochs=1, validate=False, stock_checkpoints=None)

@@ -9,7 +9,7 @@ import torch
 from harness import STACK, Job, toy
 from harness.actions import signal_the_agent, suspend_the_first_attempt
 from harness.jobs import free_port, wait_for
-from mm_trainhooks import forking
+from mm_trainhooks.base import forking
 
 
 def job_on(ranks, tmp_path, **options):

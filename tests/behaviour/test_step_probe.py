@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from harness import STACK, Job, toy
-from mm_trainhooks.diagnosis.probe import PARTS, StepProbe
-from mm_trainhooks.run import Listener
+from mm_trainhooks.run.events import Listener
+from mm_trainhooks.run.probe import PARTS, StepProbe
 
 if STACK == 'engine':
     from mmengine.hooks import Hook
@@ -29,7 +29,7 @@ class Phases(Listener, OurHook):
 
     def on_safe_point(self, run, between_steps):
         if run.position.iter == self.start:
-            run.shared(StepProbe)
+            run.shared(StepProbe).hold(self)
 
     def on_phase(self, run, phase):
         assert phase not in PARTS or run.step is not None

@@ -7,6 +7,7 @@ import torch
 from harness import STACK, planted
 from harness.project import Project, fork_trials
 from mm_trainhooks import cli
+from mm_trainhooks.trials import launch
 
 
 @pytest.fixture(autouse=True)
@@ -165,8 +166,8 @@ def test_the_real_run_and_its_slurm_job_are_left_alone(tmp_path, capfd, monkeypa
 def test_a_script_that_adds_the_real_work_dir_is_stopped_before_it_writes(tmp_path, capfd,
                                                                          monkeypatch):
     project = Project(tmp_path)
-    execute = cli.trial.execute
-    monkeypatch.setattr(cli.trial, 'execute', lambda words, *rest: execute(
+    execute = launch.execute
+    monkeypatch.setattr(launch, 'execute', lambda words, *rest: execute(
         [*words, f'--work-dir={project.work_dir}'], *rest))
     assert f'sets the work dir to {project.work_dir}' in project.verify(capfd, expect=2)
     assert not project.work_dir.exists()

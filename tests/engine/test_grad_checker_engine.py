@@ -12,8 +12,8 @@ from mmengine.structures import BaseDataElement, InstanceData
 from harness import Job, toy
 from harness.engine_job import ToyModel
 from harness.faults import at, planted
-from mm_trainhooks.diagnosis.naming import name_samples, nonfinite_values
-from mm_trainhooks.run import Position, Step
+from mm_trainhooks.gradients.naming import name_samples, nonfinite_values
+from mm_trainhooks.run.events import Position, Step
 
 RESUME = dict(type='AutoResumeHook')
 

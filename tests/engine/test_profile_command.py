@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import planted  # noqa: F401 - registers Diary
-from harness.project import Project
+from harness.project import Project, fork_trials
 from mm_trainhooks import cli
 from mm_trainhooks.timing.report.history import History
 
@@ -29,12 +29,12 @@ def test_a_config_is_profiled_and_leaves_no_other_trace(tmp_path):
     assert not (tmp_path / 'real').exists() and not list(scratch.rglob('*.pth'))
 
 
-def test_hooks_write_elsewhere_and_the_workers_lead_is_not_timed(tmp_path):
+def test_hooks_write_elsewhere_and_the_workers_lead_is_not_timed(tmp_path, monkeypatch):
+    fork_trials(monkeypatch)
     project = Project(tmp_path, workers=1, loop='iter', epochs=4,
                       hooks=[dict(type='Diary', file=str(tmp_path / 'work/diary.txt'))])
     scratch = tmp_path / 'scratch'
-    project.launch(drive=lambda *_: cli.main(
-        ['profile', str(project.config), '--work-dir', str(scratch)]))
+    assert cli.main(['profile', str(project.config), '--work-dir', str(scratch)]) == 0
     assert not (project.work_dir / 'diary.txt').exists()
     assert (scratch / 'outputs/diary.txt').exists()
     history = History(scratch)

@@ -8,7 +8,7 @@ import time
 
 import torch
 
-from mm_trainhooks.ranks import rank_and_size
+from mm_trainhooks.base.ranks import rank_and_size
 
 from . import toy
 

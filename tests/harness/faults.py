@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mm_trainhooks.ranks import rank_and_size
+from mm_trainhooks.base.ranks import rank_and_size
 
 from . import toy
 from .options import STACK

@@ -18,7 +18,7 @@ from mmcv.runner import DistEvalHook, DistSamplerSeedHook, EvalHook, Hook, build
 from torch.utils.data import DataLoader
 
 import mm_trainhooks.legacy as ours
-from mm_trainhooks.ranks import rank_and_size
+from mm_trainhooks.base.ranks import rank_and_size
 
 from . import toy
 

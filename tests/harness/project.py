@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from mm_trainhooks import cli
-from mm_trainhooks.cli import trial
+from mm_trainhooks.trials import launch
 
 from . import main
 from .jobs import Job
@@ -58,7 +58,7 @@ def fork_trials(monkeypatch, typed=''):
 
     With --launcher there are two ranks, as under torchrun.
     """
-    execute = trial.execute
+    execute = launch.execute
 
     def fork(words, env, log):
         if words[:2] != [sys.executable, '-m']:
@@ -76,7 +76,7 @@ def fork_trials(monkeypatch, typed=''):
                    for _, status in [os.waitpid(pid, 0) for pid in pids])
 
     monkeypatch.setenv('TOY_TRACE', os.devnull)
-    monkeypatch.setattr(trial, 'execute', fork)
+    monkeypatch.setattr(launch, 'execute', fork)
 
 
 def _two_ranks():

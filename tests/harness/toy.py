@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import BatchSampler, IterableDataset, Sampler
 
-from mm_trainhooks.ranks import rank_and_size
+from mm_trainhooks.base.ranks import rank_and_size
 
 
 def resolve(dotted):

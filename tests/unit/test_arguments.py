@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 import mm_trainhooks
-from mm_trainhooks import arguments
+from mm_trainhooks.base import arguments
 
 
 @pytest.mark.parametrize('text, seconds', [

@@ -5,9 +5,9 @@ from types import SimpleNamespace as Thing
 import numpy as np
 import torch
 
+from mm_trainhooks.base.patching import Patches
 from mm_trainhooks.data.datasets import forget_object_cursors
 from mm_trainhooks.data.seeding import SeededBatch, Seeds, generators_kept, reseed
-from mm_trainhooks.patching import Patches
 
 
 def first_draws(key):

@@ -5,8 +5,8 @@ from typing import Any
 
 from mmengine import fileio
 
-from ...data.datasets import transforms
 from ...data.file_backend import FileBackend
+from ...data.pipelines import transforms
 
 
 class EngineFileBackend(FileBackend):

@@ -9,8 +9,9 @@ from typing import Any, Callable
 import numpy as np
 from mmengine.logging import HistoryBuffer
 
-from ...patching import Patches
-from ...run import Listener, Run, Step
+from ...base.patching import Patches
+from ...run.events import Listener, Step
+from ...run.protocol import Run
 from . import internals
 
 # Enough for hooks that average over a window of their own.

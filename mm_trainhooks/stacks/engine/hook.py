@@ -10,8 +10,9 @@ from mmengine.runner import Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 
 from ... import hooks
-from ...patching import Patches, callers
-from ...run import Listener, UnsupportedError
+from ...base.patching import Patches, callers
+from ...run import UnsupportedError
+from ...run.events import Listener
 from .. import common
 from ..registration import SCOPE, clash
 from ..shared_internals import is_served, serving

@@ -4,7 +4,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from ... import torch_internals
+from ...base import torch_internals
 from ...data import stock_samplers
 from ...data.seeding import generators_kept
 from . import internals

@@ -5,8 +5,9 @@ from typing import Any
 
 from mmengine.model import BaseModel, MMDistributedDataParallel
 
-from ...diagnosis.probe import StepProbe, scaler_of
-from ...run import Run, Step
+from ...run.events import Step
+from ...run.probe import StepProbe, scaler_of
+from ...run.protocol import Run
 from . import internals
 
 _STOCK_STEPS = (BaseModel.train_step, MMDistributedDataParallel.train_step)

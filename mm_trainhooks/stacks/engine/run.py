@@ -12,10 +12,10 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 from torch.utils.data import DataLoader
 
-from ...patching import class_names
-from ...run import Checkpoint
+from ...base.patching import class_names
+from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
+from ...run.state import Checkpoint
 from .. import cancellable
-from ..driver import CallHooks, Driver, LeaveLoop, Paused
 from ..shared_internals import serving
 from . import internals, loaders
 from .history import FlatHistory
@@ -24,20 +24,6 @@ from .state import Captured, EngineState, read_checkpoint
 
 _SHARDED = {'FullyShardedDataParallel', 'FSDPModule', 'DeepSpeedEngine', 'MMDeepSpeedEngineWrapper'}
 _ATTACHED = '_mm_trainhooks_run'
-
-
-class _StopFlag:
-    """A stock epoch loop heeds `stop_training` only when the epoch is over, perhaps next launch."""
-
-    def __init__(self, run: EngineRun) -> None:
-        self._run = run
-        self.owed = False
-
-    def state_dict(self) -> bool:
-        return (self.owed or bool(self._run.loop.stop_training)) and not self._run.ended
-
-    def load_state_dict(self, owed: bool) -> None:
-        self.owed = owed
 
 
 class EngineRun(Driver):
@@ -53,7 +39,6 @@ class EngineRun(Driver):
         super().__init__(Path(runner.work_dir), runner.logger,
                          isinstance(loop, EpochBasedTrainLoop), type(loop).__name__)
         self._check_support()
-        self.stop_flag = _StopFlag(self)
         self.state = EngineState(self)
         self.listen(FlatHistory(runner))
         self._wrappers = internals.wrappers(runner.optim_wrapper)
@@ -167,13 +152,10 @@ class EngineRun(Driver):
                                               model.data_preprocessor(batch, True))
         model.parse_losses(losses)[0].backward()
 
-    def replay_missed_switches(self) -> None:
-        for hook in self.hooks:
-            if 'DisableObjectSampleHook' in class_names(hook) and (
-                    hook.disable_after_epoch < self.position.epoch):
-                internals.set_counters(self.loop, self.position.iter, hook.disable_after_epoch)
-                hook.before_train_epoch(self.runner)
-                self._sync_counters()
+    def _start_epoch_of(self, hook: Any, epoch: int) -> None:
+        internals.set_counters(self.loop, self.position.iter, epoch)
+        hook.before_train_epoch(self.runner)
+        self._sync_counters()
 
     def flush_logs(self) -> None:
         for backend in internals.vis_backends(self.runner.visualizer):
@@ -207,9 +189,9 @@ class EngineRun(Driver):
             elif self.weight_loader is not None and self.load_from:
                 with serving(CheckpointLoader, self.load_from, self.weight_loader(self.load_from)):
                     self.runner.load_checkpoint(self.load_from)  # also after an earlier val()
-            elif not (self.cursor is not None and self.state.asked):
+            elif not (self.resumes_itself and self.state.asked):
                 stock_load()
-            self.emit('on_loaded')
+            self.emit('on_weights')
 
     def _run_loop(self, stock_run: Callable[[], Any]) -> Any:
         try:
@@ -230,9 +212,9 @@ class EngineRun(Driver):
             self.runner.optim_wrapper.initialize_count_status(
                 self.runner.model, self.loop.iter, self.max_iters)
         running = None if self.by_epoch else internals.running_iterator(self.loop)
-        self.loader_restarts = running is not None and (
-            self.fresh_workers or self.cursor is not None)
-        if self.loader_restarts and self.cursor is None:  # with a cursor, this is already done
+        restarting = self.batches.restarting = running is not None and (
+            self.batches.fresh_workers or self.resumes_itself)
+        if restarting and not self.resumes_itself:  # a resume has done this already
             loaders.stop_early_workers(self.loop)
             loaders.rewind_sampler(self.runner)
         self.start()
@@ -240,7 +222,7 @@ class EngineRun(Driver):
             if isinstance(hook, CheckpointHook):
                 hook.before_train(self.runner)  # or it would fail in a val() that follows
         if not self.by_epoch:
-            batches = self.training_batches(None if self.loader_restarts else running)
+            batches = self.training_batches(None if restarting else running)
             internals.set_running_iterator(self.loop, batches)
 
     def _train(self, stock_run: Callable[[], Any]) -> Any:
@@ -269,8 +251,8 @@ class EngineRun(Driver):
         return stock_run_iter(*args, **kwargs)
 
     def _before_fetch(self) -> None:
-        if self.stop_flag.owed:
-            self.stop_flag.owed, self.loop.stop_training = False, True
+        if self.state.stop_flag.owed:
+            self.state.stop_flag.owed, self.loop.stop_training = False, True
         if self._iter_hidden:
             self._sync_counters()
             if self.complete:
@@ -309,7 +291,7 @@ class EngineRun(Driver):
                 self.begin_training(hooks)
         elif stage == 'before_train_epoch':
             self.begin_epoch(hooks)
-            if not self.by_epoch and self.cursor is not None and self.position.iter:
+            if not self.by_epoch and self.resumes_itself and self.position.iter:
                 # Seeing a resumed `iter`, the loop would now load and drop that many batches.
                 internals.set_counters(self.loop, 0, 0)
                 self._iter_hidden = True

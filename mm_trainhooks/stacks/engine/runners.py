@@ -5,7 +5,7 @@ from typing import Any
 
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 
-from ...hooks.cancellation import Cancellation
+from ...stopping.cancellation import Cancellation
 from ..cancellable import Cancellable, paused_run
 from .hook import EngineHook
 

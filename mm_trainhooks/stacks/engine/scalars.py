@@ -5,7 +5,7 @@ from typing import Any, Mapping
 
 from mmengine.hooks import LoggerHook
 
-from ...diagnosis.scalars import ScalarLog
+from ...logs.scalars import ScalarLog
 
 
 class EngineScalarLog(ScalarLog):

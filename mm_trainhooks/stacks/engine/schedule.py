@@ -4,7 +4,7 @@ from __future__ import annotations
 import warnings
 from typing import Any, Sequence
 
-from ...run import Position
+from ...run.events import Position
 
 
 def flatten(schedulers: Any) -> list[Any]:

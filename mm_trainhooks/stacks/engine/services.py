@@ -4,8 +4,8 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from ...data.file_backend import FileBackend
-from ...diagnosis.probe import StepProbe
-from ...diagnosis.scalars import ScalarLog
+from ...logs.scalars import ScalarLog
+from ...run.probe import StepProbe
 from .file_backend import EngineFileBackend
 from .probe import EngineProbe
 from .scalars import EngineScalarLog

@@ -4,7 +4,7 @@ from __future__ import annotations
 import copy
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import mmengine
 import torch
@@ -16,15 +16,15 @@ from mmengine.optim import OptimWrapperDict
 from mmengine.runner import Runner
 from mmengine.runner.checkpoint import CheckpointLoader, load_state_dict
 
-from ... import files
+from ...base import files
+from ...base.patching import has_state
 from ...checkpoints.plain import map_tensors
-from ...run import Checkpoint, Position, StackState
+from ...run.driver import Driver
+from ...run.events import Position
+from ...run.state import Checkpoint, StackState
 from .. import common
 from ..shared_internals import serving
 from . import history, internals, loaders, schedule
-
-if TYPE_CHECKING:
-    from .run import EngineRun
 
 _HISTORY = f'{HistoryBuffer.__module__}.HistoryBuffer'
 SAFE_GLOBALS = {
@@ -51,13 +51,29 @@ class Captured(BaseException):
     """Carries a checkpoint out of `Runner.save_checkpoint`, before that writes it."""
 
 
+class _StopFlag:
+    """A stock epoch loop heeds `stop_training` only when the epoch is over, perhaps next launch."""
+
+    def __init__(self, run: Driver) -> None:
+        self._run = run
+        self.owed = False
+
+    def state_dict(self) -> bool:
+        loop = self._run.runner.train_loop
+        return (self.owed or bool(loop.stop_training)) and not self._run.ended
+
+    def load_state_dict(self, owed: bool) -> None:
+        self.owed = owed
+
+
 class EngineState(StackState):
     schedule_keys = ('param_scheduler', 'optim_wrapper.optimizer', 'optim_wrapper.paramwise_cfg')
 
-    def __init__(self, run: EngineRun) -> None:
+    def __init__(self, run: Driver) -> None:
         self._run = run
         self._runner = run.runner
         self.collecting = self.capturing = False
+        self.stop_flag = _StopFlag(run)
         # Read now: in before_train the hook rewrites its `out_dir`.
         self._stock_hooks = [(hook, common.hook_folder(hook.out_dir, run.work_dir))
                              for hook in run.hooks if isinstance(hook, CheckpointHook)]
@@ -79,11 +95,11 @@ class EngineState(StackState):
     def stateful(self) -> dict[str, Any]:
         runner = self._runner
         owners = common.stateful(runner.hooks, self._run.model)
-        owners['stop_training'] = self._run.stop_flag
+        owners['stop_training'] = self.stop_flag
         if isinstance(runner.optim_wrapper, OptimWrapperDict):
             owners.update({f'backward_count.{name}': internals.backward_count(wrapper)
                            for name, wrapper in runner.optim_wrapper.items()})
-        if common.has_state(runner.train_loop):
+        if has_state(runner.train_loop):
             owners['loop'] = runner.train_loop
         return owners
 

@@ -7,8 +7,8 @@ from typing import Any, Callable
 from mmcv.runner import HOOKS, BaseRunner, CheckpointLoader, Hook
 
 from ... import hooks
+from ...base.patching import Patches, callers
 from ...hooks.checkpoint_loader import CheckpointLoader as WeightLoader
-from ...patching import Patches, callers
 from ...run import UnsupportedError
 from .. import cancellable, common
 from ..registration import SCOPE, clash

@@ -3,8 +3,8 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from ...base.patching import Patches
 from ...data.stock_samplers import tell_epoch
-from ...patching import Patches
 
 
 def set_counters(runner: Any, iteration: int | None = None, epoch: int | None = None,

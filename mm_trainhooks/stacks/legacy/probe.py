@@ -6,8 +6,9 @@ from typing import Any
 from mmcv.runner import OptimizerHook
 from torch.optim import Optimizer
 
-from ...diagnosis.probe import StepProbe, scaler_of
-from ...run import Run, Step
+from ...run.events import Step
+from ...run.probe import StepProbe, scaler_of
+from ...run.protocol import Run
 
 
 class LegacyProbe(StepProbe):

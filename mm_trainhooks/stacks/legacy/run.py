@@ -20,10 +20,10 @@ from mmcv.runner import (
 from torch.utils.data import DataLoader
 
 from ...checkpoints import format
-from ...patching import class_names
-from ...run import Checkpoint, Position
+from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
+from ...run.events import Position
+from ...run.state import Checkpoint
 from .. import cancellable
-from ..driver import CallHooks, Driver, LeaveLoop, Paused
 from ..shared_internals import serving
 from . import internals, unfinished
 from .launch import Launch
@@ -49,11 +49,9 @@ class LegacyRun(Driver):
         self._loader = launch.flows('train')[0][0]
         self.evaluators = [hook for hook in runner.hooks if internals.is_evaluator(hook)]
         self._accumulators = [hook for hook in runner.hooks if hasattr(hook, 'cumulative_iters')]
-        # For an evaluation inside after_train_iter: which hook it is, and what it left undone.
-        self.pending_evaluation: dict[str, Any] | None = None
         self._calls_to_skip: list[str] = []
         self._over = False
-        self.state = LegacyState(self)
+        self.state = LegacyState(self, launch, self.evaluators)
         self._stock_call_hook = runner.call_hook
         self.patches.set(runner, 'call_hook', self._call_hook)
         self.patches.wrap(runner, 'train', self._train)
@@ -136,15 +134,11 @@ class LegacyRun(Driver):
             return
         self.runner.model.train_step(batch, self.runner.optimizer)['loss'].backward()
 
-    def replay_missed_switches(self) -> None:
+    def _start_epoch_of(self, hook: Any, epoch: int) -> None:
         self.runner.data_loader = self.loader
-        for hook in self.hooks:
-            if class_names(hook) & {'YOLOXModeSwitchHook', 'SyncNormHook'} and self.by_epoch:
-                epoch = self.launch.limit - hook.num_last_epochs - 1
-                if 0 <= epoch < self.position.epoch:
-                    internals.set_counters(self.runner, epoch=epoch)
-                    hook.before_train_epoch(self.runner)
-                    self._sync_counters()
+        internals.set_counters(self.runner, epoch=epoch)
+        hook.before_train_epoch(self.runner)
+        self._sync_counters()
 
     def flush_logs(self) -> None:
         for hook in self.hooks:
@@ -178,7 +172,7 @@ class LegacyRun(Driver):
     def _load_stock(self) -> None:
         """Before any before_run, as the trainer meant it: EMA hooks copy the weights there."""
         launch = self.launch
-        if self.cursor is None and launch.stock_resume is not None:
+        if not self.resumes_itself and launch.stock_resume is not None:
             launch.stock_resume()
         elif not self.resumed and self.weight_loader is not None and launch.load_from:
             with serving(CheckpointLoader, launch.load_from, self.weight_loader(launch.load_from)):
@@ -187,12 +181,12 @@ class LegacyRun(Driver):
     def _begin(self, hooks: CallHooks) -> None:
         hooks()  # EMA hooks add their buffers to the model here, so the weights come after
         self.emit('on_load')
-        self.emit('on_loaded')
+        self.emit('on_weights')
         self.start()
         if self.nothing_to_do:
             self._leave_loop()
             return
-        if self.cursor is not None:
+        if self.resumes_itself:
             self._find_place_in_workflow()
             self.count_accumulation_from_start()
         self.begin_training(lambda: None)
@@ -218,8 +212,8 @@ class LegacyRun(Driver):
     def _train(self, stock_train: Callable[..., Any], data_loader: Any, **kwargs: Any) -> None:
         if self._skips_call():
             return
-        if not self.by_epoch and self.cursor is not None:
-            internals.set_loader_epoch(data_loader, self.cursor.pass_number)
+        if not self.by_epoch:
+            internals.set_loader_epoch(data_loader, self.batches.order.epoch_of(data_loader))
         with self._leaving():
             stock_train(data_loader, **kwargs)
 
@@ -247,9 +241,8 @@ class LegacyRun(Driver):
         self._over = True
         internals.set_limits(self.runner, 0, 0 if self.by_epoch else None)
 
-    def _pass_begins(self, number: int) -> None:
-        assert self.cursor is not None
-        self.position = Position(self.position.iter, number, self.cursor.delivered)
+    def pass_begins(self, number: int, delivered: int) -> None:
+        self.position = Position(self.position.iter, number, delivered)
 
     def _call_hook(self, fn_name: str) -> None:
         def hooks() -> None:
@@ -317,18 +310,18 @@ class LegacyRun(Driver):
             return stock_evaluate(runner)
         mid_iteration = self.stage == 'after_train_iter'
         if mid_iteration:
-            self.pending_evaluation = unfinished.describe(self, hook)
+            self.state.pending_evaluation = unfinished.describe(self, self.evaluators.index(hook))
         self.begin_validation(save=mid_iteration)
         result = stock_evaluate(runner)
-        self.pending_evaluation = None
+        self.state.pending_evaluation = None
         self.end_validation({key: value for key, value in runner.log_buffer.output.items()
                              if key != 'eval_iter_num'})
         return result
 
     def _validate_now(self) -> None:
-        runner, pending = self.runner, self.pending_evaluation
+        runner, pending = self.runner, self.state.pending_evaluation
         if pending is not None and pending['hook'] < len(self.evaluators):
-            unfinished.finish(self, pending)
+            unfinished.finish(self, self.evaluators[pending['hook']], pending)
             self._sync_counters()
         elif self.by_epoch and self.position.inner_iter:
             return  # it comes by itself, with the end-of-epoch hooks
@@ -338,7 +331,7 @@ class LegacyRun(Driver):
                 for _ in range(count):
                     runner.val(loader)
             self._calls_to_skip = skipped
-        self.validation_pending, self.pending_evaluation = False, None
+        self.validation_pending, self.state.pending_evaluation = False, None
 
     def _stock_save(self, stock_save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         runner, stamped = self.runner, {}  # type: ignore[var-annotated]

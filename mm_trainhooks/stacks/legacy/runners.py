@@ -6,8 +6,8 @@ from typing import Any, Sequence
 import torch
 from mmcv.runner import RUNNERS, EpochBasedRunner, IterBasedRunner, IterLoader
 
-from ...hooks.cancellation import Cancellation
-from ...patching import callers
+from ...base.patching import callers
+from ...stopping.cancellation import Cancellation
 from ..cancellable import Cancellable
 from . import internals
 from .hook import LegacyHook

@@ -6,8 +6,8 @@ from typing import Any, Mapping
 
 from mmcv.runner import LoggerHook, WandbLoggerHook
 
-from ...diagnosis.scalars import ScalarLog
-from ...patching import Patches
+from ...base.patching import Patches
+from ...logs.scalars import ScalarLog
 
 
 def _takes_tags(hook: LoggerHook) -> bool:

@@ -4,22 +4,23 @@ from __future__ import annotations
 import threading
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import mmcv
 import torch
 from mmcv.runner import CheckpointHook, load_state_dict
 
-from ... import files
+from ...base import files
+from ...base.patching import has_state
 from ...checkpoints import format
 from ...checkpoints.plain import map_tensors
 from ...checkpoints.rank_state import Attributes
-from ...run import Checkpoint, Position, StackState
+from ...run.driver import Driver
+from ...run.events import Position
+from ...run.state import Checkpoint, StackState
 from .. import common
 from . import internals
-
-if TYPE_CHECKING:
-    from .run import LegacyRun
+from .launch import Launch
 
 SAFE_GLOBALS = {f'{mmcv.ConfigDict.__module__}.ConfigDict': mmcv.ConfigDict}
 # Of one checkpoint, or of one launch; everything else in `meta` is state that hooks keep there.
@@ -38,8 +39,10 @@ class LegacyState(StackState):
     config_key = 'config'
     schedule_keys = ('optimizer', 'lr_config', 'momentum_config', 'runner', 'total_epochs')
 
-    def __init__(self, run: LegacyRun) -> None:
-        self._run = run
+    def __init__(self, run: Driver, launch: Launch, evaluators: list[Any]) -> None:
+        self._run, self._launch, self._evaluators = run, launch, evaluators
+        # For an evaluation inside after_train_iter: which hook it is, and what it left undone.
+        self.pending_evaluation: dict[str, Any] | None = None
         self._runner = run.runner
         # Stock removes `latest.pth` and then links it anew, which fails if we come in between.
         self.stock_save_lock = threading.RLock()
@@ -47,11 +50,11 @@ class LegacyState(StackState):
         self._stock_hooks = [(hook, common.hook_folder(hook.out_dir, run.work_dir))
                              for hook in run.hooks if isinstance(hook, CheckpointHook)]
         self._best_folder = next((common.hook_folder(hook.out_dir, run.work_dir)
-                                  for hook in run.evaluators if getattr(hook, 'out_dir', None)),
+                                  for hook in evaluators if getattr(hook, 'out_dir', None)),
                                  run.work_dir)
 
     def requested(self) -> tuple[bool, str | None]:
-        path = self._run.launch.resume_from
+        path = self._launch.resume_from
         return path is not None, path
 
     def stock_folders(self) -> dict[Path, list[str]]:
@@ -73,8 +76,8 @@ class LegacyState(StackState):
 
     def stateful(self) -> dict[str, Any]:
         owners = common.stateful(self._run.hooks, self._run.model)
-        owners['pending_evaluation'] = Attributes(self._run, 'pending_evaluation')
-        if common.has_state(self._runner):
+        owners['pending_evaluation'] = Attributes(self, 'pending_evaluation')
+        if has_state(self._runner):
             owners['loop'] = self._runner
         return owners
 
@@ -119,7 +122,7 @@ class LegacyState(StackState):
         # Files written inside an iteration don't count that iteration yet.
         if not self._run.by_epoch:
             return Position(iteration + 1, 0, iteration + 1), None
-        if 'inner_iter' in meta:  # other tools' latest_iter.pth
+        if 'inner_iter' in meta and format.KEY not in meta:  # other tools' latest_iter.pth
             inner = meta['inner_iter']
             return (Position(iteration + 1, epoch, inner + 1),
                     (iteration - inner) // epoch if epoch else None)
@@ -135,7 +138,7 @@ class LegacyState(StackState):
 
     def prepare(self, checkpoint: Checkpoint | None, seed: int) -> bool:
         """Hooks read `meta` and the counters in before_run, which comes before the weights."""
-        self._run.launch.resume_taken_over = True
+        self._launch.resume_taken_over = True
         if checkpoint is None:
             return False
         runner, saved = self._runner, checkpoint['meta']
@@ -145,8 +148,8 @@ class LegacyState(StackState):
         runner.meta.update({key: value for key, value in saved.items() if key not in _NOT_STATE},
                            seed=seed if runner.meta.get('seed') is not None else None)
         common.relocate_paths(runner.meta.setdefault('hook_msgs', {}), self._best_folder)
-        stamp = saved.get(format.KEY)
-        position = Position(*stamp['position']) if stamp else self.stock_position(checkpoint)[0]
+        stamp = format.Stamp.of(saved, 'the checkpoint')
+        position = stamp.position if stamp else self.stock_position(checkpoint)[0]
         internals.set_counters(runner, position.iter, position.epoch)
         return False
 
@@ -161,7 +164,7 @@ class LegacyState(StackState):
             common.set_hyperparameters([group for optimizer in self._run.optimizers
                                         for group in optimizer.param_groups], configured)
         internals.set_counters(self._runner, position.iter, position.epoch)
-        for hook in self._run.evaluators:
+        for hook in self._evaluators:
             hook.initial_flag = False  # with `start` set, it would evaluate again at once
         return new_schedule
 

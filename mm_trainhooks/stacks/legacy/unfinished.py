@@ -2,32 +2,30 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from mmcv.runner import Hook
 
 from ...checkpoints.plain import DROP, to_plain
 from ...data.seeding import SeededBatch
+from ...run.driver import Driver
 from . import internals
 
-if TYPE_CHECKING:
-    from .run import LegacyRun
 
-
-def describe(run: LegacyRun, evaluator: Any) -> dict[str, Any]:
+def describe(run: Driver, evaluator: int) -> dict[str, Any]:
     """What the hooks that have not had their turn may want to see."""
     outputs = {key: value.detach() if isinstance(value, torch.Tensor) else value
                for key, value in run.runner.outputs.items()
                if key in ('loss', 'log_vars', 'num_samples')}
     outputs, indices = to_plain((outputs, run.step and run.step.indices), lambda *_: DROP)[0]
-    return {'hook': run.evaluators.index(evaluator), 'inner_iter': run.runner.inner_iter,
+    return {'hook': evaluator, 'inner_iter': run.runner.inner_iter,
             'outputs': outputs, 'indices': indices}
 
 
-def finish(run: LegacyRun, pending: dict[str, Any]) -> None:
+def finish(run: Driver, evaluator: Any, pending: dict[str, Any]) -> None:
     """Call the rest of `after_train_iter`, from the evaluator on. Leaves `runner.iter` one low."""
-    runner, evaluator = run.runner, run.evaluators[pending['hook']]
+    runner = run.runner
     rest = run.hooks[run.hooks.index(evaluator):]
     runner.mode, runner.data_loader, runner.outputs = 'train', run.loader, pending['outputs']
     if pending['indices'] and any(map(_may_read_the_batch, rest[1:])):
@@ -43,8 +41,7 @@ def _may_read_the_batch(hook: Hook) -> bool:
             and 'after_train_iter' in hook.get_triggered_stages())
 
 
-def _load_again(run: LegacyRun, indices: list[Any]) -> Any:
-    if run.seeds is not None and run.cursor is not None:
-        indices = SeededBatch(indices, run.seeds.batch('sample', run.cursor.pass_number,
-                                                       run.cursor.delivered - 1))
+def _load_again(run: Driver, indices: list[Any]) -> Any:
+    key = run.batches.order.key(back=1)
+    indices = indices if key is None else SeededBatch(indices, key)
     return run.loader.collate_fn([run.loader.dataset[index] for index in indices])

@@ -6,7 +6,7 @@ import math
 from html import escape
 from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 
-from .. import units
+from ...base import units
 from ..series import Point, mean
 
 _WIDTH, _HEIGHT = 520, 200

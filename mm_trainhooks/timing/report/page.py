@@ -6,8 +6,9 @@ import time
 from html import escape
 from typing import Mapping
 
-from ...arguments import describe_duration
-from .. import phases, units
+from ...base import units
+from ...base.arguments import describe_duration
+from .. import phases
 from . import charts, summary
 from .charts import Slice, Stop
 from .history import History

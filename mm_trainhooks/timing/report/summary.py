@@ -4,8 +4,9 @@ from __future__ import annotations
 import textwrap
 from typing import Iterable, Mapping
 
-from ...arguments import describe_duration
-from .. import phases, units
+from ...base import units
+from ...base.arguments import describe_duration
+from .. import phases
 from .history import History
 from .verdict import findings
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from .. import phases, stragglers, units
-from ..transforms import REST
+from ...base import units
+from .. import phases, stragglers
+from ..profiler.transforms import REST
 from .history import History
 
 # The share of a step, or of the wall time, from which each is worth a change.

@@ -1,0 +1,104 @@
+"""Looks inside batches and attributes, whatever classes hold them, and digests what it finds."""
+from __future__ import annotations
+
+import enum
+import hashlib
+import logging
+import random
+from collections import deque
+from types import ModuleType
+from typing import Any, Iterator, Mapping
+
+import numpy as np
+import torch
+
+from .patching import class_names
+from .torch_internals import is_inside_vmap
+
+_DEEPEST = 16
+_VALUES = (torch.Tensor, np.generic, bool, int, float, complex, str, bytes, type(None))
+# An object with such a field is a dataset, an optimizer wrapper or a runner, and leads everywhere.
+_MACHINERY = {'pipeline', 'dataset', 'optimizer', 'optim_wrapper', 'optim_wrappers'}
+
+
+def leaves(value: Any, path: str = '', above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Each tensor, array, number and string in `value`, with the path that leads to it."""
+    if isinstance(value, _VALUES) or (isinstance(value, np.ndarray) and value.dtype != object):
+        yield path, value
+    elif isinstance(value, (enum.Enum, type, torch.dtype)):
+        yield path, repr(value)
+    elif len(above) < _DEEPEST and id(value) not in above:
+        for step, part in _parts(value):
+            yield from leaves(part, (path + step).lstrip('.'), (*above, id(value)))
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    kinds = () if type(value) in (dict, list, tuple) else class_names(value)
+    if isinstance(value, (Mapping, list, tuple, deque)) and not value:
+        yield '', type(value).__name__
+    elif isinstance(value, Mapping) or 'BaseDataElement' in kinds:
+        yield from ((f'.{key}' if isinstance(key, str) else f'[{key!r}]', item) for key, item in (
+            value.items() if isinstance(value, Mapping) else value.all_items())
+            if isinstance(key, (*_VALUES, tuple)))
+    elif 'DataContainer' in kinds:
+        yield '', value.data
+    elif 'BasePoints' in kinds or 'BaseInstance3DBoxes' in kinds:
+        yield '', value.tensor
+    elif isinstance(value, (list, tuple, deque, np.ndarray)):
+        items = value.flat if isinstance(value, np.ndarray) else value
+        yield from ((f'[{index}]', item) for index, item in enumerate(items))
+    elif isinstance(value, (set, frozenset)):
+        yield '', repr(sorted(repr(item) for item in value if isinstance(item, _VALUES)))
+    elif isinstance(value, (random.Random, np.random.RandomState, np.random.Generator,
+                            torch.Generator)):
+        yield '', digest(_generator_state(value))
+    elif not callable(value) and not isinstance(
+            value, (ModuleType, logging.Logger, torch.optim.Optimizer)):
+        fields = getattr(value, '__dict__', {})
+        if not _MACHINERY & fields.keys():
+            yield from ((f'.{name}', item) for name, item in fields.items())
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return None if isinstance(generator, random.SystemRandom) else repr(generator.getstate())
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state()
+
+
+def tensors_in(value: Any, path: str = '') -> Iterator[tuple[str, torch.Tensor]]:
+    return ((name, leaf) for name, leaf in leaves(value, path)
+            if isinstance(leaf, torch.Tensor) and has_values(leaf))
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_quantized
+                or tensor.device.type == 'meta' or getattr(tensor, 'is_nested', False)
+                or is_inside_vmap(tensor))
+
+
+def dense_values(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        return tensor.coalesce().values()
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _digest_leaf(leaf: Any) -> str:
+    if isinstance(leaf, torch.Tensor) and has_values(leaf):
+        leaf = dense_values(leaf).cpu()
+        # numpy lacks some of the short float types, and widening loses nothing.
+        leaf = (leaf.float() if leaf.is_floating_point() and leaf.element_size() < 4
+                else leaf).numpy()
+    data = (repr((leaf.dtype.str, leaf.shape)).encode() + leaf.tobytes()
+            if isinstance(leaf, np.ndarray) else ascii(leaf).encode())
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def digests(value: Any) -> dict[str, str]:
+    return {path: _digest_leaf(leaf) for path, leaf in leaves(value)}
+
+
+def digest(value: Any) -> str:
+    return _digest_leaf(sorted(digests(value).items()))

@@ -1,0 +1,43 @@
+"""All that we know about other projects' classes, by name, since they may not be installed.
+
+General mechanisms come first. A name belongs here only where none of them can see the matter.
+"""
+from __future__ import annotations
+
+from typing import Any, Callable, Iterator, Mapping, TypeVar
+
+from .patching import class_names
+
+T = TypeVar('T')
+
+# Hooks and modules that keep state and save none, with the attributes that hold it.
+UNSAVED = {'EarlyStoppingHook': ('wait_count', 'best_score'),
+           'BatchSyncRandomResize': ('_input_size',),
+           'YOLOX': ('_input_size', '_progress_in_iter')}
+
+# For each stack: hooks that act at the start of one epoch only, and how to get that epoch from
+# the hook and the number of epochs.
+SWITCHES: dict[str, dict[str, Callable[[Any, int], int]]] = {
+    'mmengine': {'DisableObjectSampleHook': lambda hook, epochs: hook.disable_after_epoch},
+    'mmcv': dict.fromkeys(('YOLOXModeSwitchHook', 'SyncNormHook'),
+                          lambda hook, epochs: epochs - hook.num_last_epochs - 1)}
+
+# Samplers count only if they are of these packages, since projects copy and edit them.
+SAMPLER_PACKAGES = {'torch', 'mmengine', 'mmcv', 'mmdet', 'mmdet3d', 'mmseg', 'mm_trainhooks'}
+PLAIN_BATCHERS = {'BatchSampler', 'SkipIterationBatchSampler'}
+BATCHERS = PLAIN_BATCHERS | {'AspectRatioBatchSampler'}
+GLOBALLY_DRAWN = {'RandomSampler', 'GroupSampler'}
+ONCE_THROUGH = GLOBALLY_DRAWN | {'DefaultSampler', 'SkipIterationSampler', 'SequentialSampler',
+                                 'DistributedSampler', 'DistributedGroupSampler'}
+ENDLESS_SLICES = {'InfiniteSampler', 'InfiniteSkipIterationSampler', 'InfiniteBatchSampler'}
+ENDLESS = ENDLESS_SLICES | {'InfiniteGroupBatchSampler'}
+
+# Datasets and transforms go by an attribute, which their copies under other names have too.
+DRAWN_WHEN_BUILT = 'sample_indices'  # CBGSDataset
+EARLIER_SAMPLES = 'results_cache'  # CachedMosaic, CachedMixUp
+OBJECT_DATABASE = 'db_sampler'  # ObjectSample
+
+
+def entries(table: Mapping[str, T], instance: Any) -> Iterator[T]:
+    """What `table` has for the instance's class and its bases."""
+    return (table[name] for name in sorted(class_names(instance) & table.keys()))

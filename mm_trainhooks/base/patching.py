@@ -1,0 +1,53 @@
+"""Tools for attaching to objects that others built. Classes are never changed."""
+from __future__ import annotations
+
+import functools
+import sys
+from types import FrameType
+from typing import Any, Callable, Iterator
+
+_ABSENT = object()
+
+
+class Patches:
+    """Attributes set on instances, which `undo` takes off again."""
+
+    def __init__(self) -> None:
+        self._made: list[tuple[Any, str, Any, Any]] = []
+
+    def set(self, target: Any, name: str, value: Any) -> None:
+        self._made.append((target, name, vars(target).get(name, _ABSENT), value))
+        vars(target)[name] = value
+
+    def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Route `target.name(...)` through `wrapper(original, ...)`."""
+        original = getattr(target, name)
+        self.set(target, name,
+                 functools.update_wrapper(functools.partial(wrapper, original), original))
+
+    def undo(self) -> None:
+        while self._made:
+            target, name, previous, value = self._made.pop()
+            if vars(target).get(name) is not value:
+                continue  # someone else's patch lies on top
+            if previous is _ABSENT:
+                del vars(target)[name]
+            else:
+                vars(target)[name] = previous
+
+
+def callers() -> Iterator[FrameType]:
+    """The frames that led to the calling function, nearest first."""
+    frame: FrameType | None = sys._getframe(1).f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def class_names(instance: Any) -> set[str]:
+    """Recognises a class of a package that may not be installed, and its subclasses."""
+    return {base.__name__ for base in type(instance).__mro__}
+
+
+def has_state(owner: Any) -> bool:
+    return hasattr(owner, 'state_dict') and hasattr(owner, 'load_state_dict')

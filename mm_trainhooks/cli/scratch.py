@@ -1,0 +1,32 @@
+"""What the commands that run a trial have in common."""
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from .. import stacks
+from ..base.arguments import UsageError
+from ..trials.launch import TrainingCommand
+
+
+def add_trial_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('--cfg-options', nargs='+', default=[], metavar='KEY=VALUE',
+                        help='override settings of the config')
+    # With nargs='*', argparse would find it empty as soon as a flag follows the first argument.
+    parser.add_argument('command', nargs='+', default=[], metavar='-- COMMAND',
+                        help="the project's own training command; MMCV 1.x needs it"
+                        ).required = False
+
+
+def is_legacy(config: Path) -> bool:
+    if not (stacks.has_engine() and stacks.has_legacy()):
+        return stacks.has_legacy()
+    from ..stacks.engine import configs
+    return configs.is_legacy(str(config))
+
+
+def training_command(config: Path, args: argparse.Namespace) -> TrainingCommand:
+    if not args.command and is_legacy(config):
+        raise UsageError('on MMCV 1.x each project has a training script of its own. Give its '
+                         f'command at the end, as in: -- python tools/train.py {config}')
+    return TrainingCommand(config, args.command, args.cfg_options)

@@ -1,1 +1,0 @@
-"""Finding out why a run is broken, stuck or slow."""

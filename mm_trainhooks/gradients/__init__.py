@@ -1,0 +1,1 @@
+"""What GradChecker looks at, and how it says what it found."""

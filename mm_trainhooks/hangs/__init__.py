@@ -1,0 +1,1 @@
+"""Noticing a job that stands still, and saying where."""

@@ -1,1 +1,0 @@
-"""Joins the domain packages into resuming, saving and stopping. Hooks share these."""

@@ -1,0 +1,1 @@
+"""Numbers on their way to the stack's logs and trackers."""

@@ -1,0 +1,1 @@
+"""Choosing, restoring, collecting and saving. resumer.py tells the story."""

@@ -1,0 +1,48 @@
+"""Keeps the first step after a resume from being DDP's first.
+
+DDP regroups its gradients after one step. From three ranks on, the grouping decides the order in
+which they are summed, and so the last bits of the sum.
+"""
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ..checkpoints import rank_state
+from ..checkpoints.plain import map_tensors
+from ..run.events import Listener, Step
+from ..run.protocol import Run
+
+
+class BucketWarmup(Listener):
+    def __init__(self) -> None:
+        self._done = False
+
+    def on_step_begin(self, run: Run, step: Step) -> None:
+        if self._done:
+            return
+        self._done = True
+        wrapper = run.wrapped_model
+        if step.position.iter and isinstance(wrapper, DistributedDataParallel) and (
+                not wrapper.find_unused_parameters or getattr(wrapper, 'static_graph', False)):
+            _pass_without_trace(run, step)
+
+
+def _pass_without_trace(run: Run, step: Step) -> None:
+    modules = {'model': run.model}
+    owners = [*run.state.stateful().values(), rank_state.ZeroGradients(run.model)]
+    states = [copy.deepcopy(owner.state_dict()) for owner in owners]
+    buffers = map_tensors(rank_state.module_parts(modules, lambda _, value: value), torch.clone)
+    run.step = None  # so that whatever watches steps leaves this pass alone
+    try:
+        run.throwaway_backward(copy.deepcopy(step.batch))
+    finally:
+        run.step = step
+    for parameter in run.model.parameters():
+        parameter.grad = None
+    with torch.no_grad():
+        rank_state.load_module_parts(modules, buffers)
+    for owner, state in zip(owners, states):
+        owner.load_state_dict(state)

@@ -1,0 +1,205 @@
+"""Starts a launch at the right place: chooses a checkpoint, loads it, and says why."""
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Callable, Generator
+
+import torch
+from torch.utils.data import IterableDataset
+
+from ..base import files
+from ..base.devices import on_accelerator
+from ..base.patching import Patches
+from ..checkpoints.format import KEY, Stamp
+from ..checkpoints.lock import FolderLock
+from ..data.cursor import Cursor
+from ..data.datasets import caching_transforms
+from ..data.seeding import Seeds
+from ..run.batches import CursorOrder
+from ..run.events import Listener, Step
+from ..run.protocol import Run
+from . import choosing
+from .buckets import BucketWarmup
+from .choosing import Choice
+from .collector import Collector
+from .reseeder import Reseeder
+from .restorer import Restorer
+from .settings import Settings
+
+
+class Resumer(Listener):
+    collector: Collector
+    choice: Choice
+
+    def __init__(self, run: Run) -> None:
+        run.resumes_itself = True
+        self._settings = run.shared(Settings)
+        self._patches = Patches()
+        self._story = self._resume(run)
+        self._old_lr: float | None = None
+        self._last_status: dict[str, Any] = {}
+        self.read_status: Callable[[Path], dict[str, Any]] = lambda work_dir: {}
+        self.locks: list[FolderLock] = []
+        self.stock_file_lacks_state = False
+        # Whether the file resumed from is ours, and stands for the run as it now is.
+        self.already_saved = False
+        self.ended_before: str | None = None
+
+    def _resume(self, run: Run) -> Generator[None, None, None]:
+        """Choose, place the data, load, check. At each `yield` the stack has its turn."""
+        self._last_status = run.ranks.decide(lambda: self._claim_folders(run))
+        self.choice = choice = choosing.choose(run, self._settings)
+        run.resumed = choice.checkpoint is not None
+        self.collector = Collector(run, self._take_over_data(run), choice.line)
+        yield  # before_run: hooks see the final loader, and may add buffers to the model
+
+        if choice.checkpoint is None or choice.path is None:
+            self._say_fresh_start(run)
+            yield  # before_train
+            self._check(run, [])
+            return
+        restorer = Restorer(run, self.collector, choice.checkpoint, choice.path)
+        choice.checkpoint = None
+        restorer.check_fit()
+        restorer.place_data(choice.unstamped)
+        restorer.load()
+        self._say_resumed(run, restorer, Path(choice.path))
+        yield  # before_train
+
+        run.replay_missed_switches()
+        restorer.restore_parts()  # again, since hooks often set their state up in before_train
+        self._check(run, restorer.inexact)
+        yield  # a validation that was due, and before_train_epoch
+
+        if run.position.inner_iter if run.by_epoch else run.position.iter:
+            # Hooks have now seen the start of this epoch twice. They needed to, to set up
+            # pipelines and rates; what they did to saved state, such as an EMA swap, is undone.
+            restorer.restore_again()
+
+    def on_prepare(self, run: Run) -> None:
+        next(self._story, None)
+
+    on_load = on_ready = on_epoch_ready = on_prepare
+
+    def _claim_folders(self, run: Run) -> dict[str, Any]:
+        """Returns what the launch before this one last said of itself."""
+        folders = (run.work_dir, self._settings.folder) if self._settings.supervised else ()
+        for folder in dict.fromkeys(path.resolve() for path in folders):
+            self.locks.append(FolderLock(folder))
+            if self.locks[-1].supported:
+                files.remove_partials(folder)
+            else:
+                run.warn(f'{folder} is on a file system without locks, so nothing prevents a '
+                         'second job from using it.')
+        return self.read_status(run.work_dir)
+
+    def _take_over_data(self, run: Run) -> Cursor:
+        own_seeds = run.ranks.all_gather(run.seed)
+        checkpoint = self.choice.checkpoint
+        meta = checkpoint['meta'] if checkpoint else {}
+        stamp = Stamp.of(meta, self.choice.path)
+        seed = stamp.seed if stamp else meta.get('seed')
+        seed = own_seeds[0] if seed is None else int(seed)
+        if not run.state.prepare(checkpoint, seed) and seed != own_seeds[0]:
+            run.say(f'This launch has seed {own_seeds[0]}, and the run goes on with its own, '
+                    f'{seed}. If the dataset draws random numbers when it is built (CBGSDataset '
+                    f'is taken care of), launch with seed {seed} to stay bit-exact.')
+        seeds = Seeds(seed, run.ranks.rank,
+                      stamp.steps_differ_by_rank if stamp else len(set(own_seeds)) > 1)
+        cursor = Cursor(run.loader, seeds, self._settings.exact, run.logger.warning)
+        run.batches.order = CursorOrder(run.batches, cursor,
+                                        None if run.by_epoch else run.pass_begins)
+        if self._settings.exact:
+            run.batches.seeds = seeds
+            if run.resumed and run.ranks.size > 2:
+                run.listen(BucketWarmup())
+            run.shared(Reseeder)
+        for sampler in cursor.samplers:
+            if hasattr(sampler, 'skip_iter_at_epoch_x'):
+                # Skipping is ours now. A project's own hook would skip a second time.
+                sampler.skip_iter_at_epoch_x(0)
+                self._patches.set(sampler, 'skip_iter_at_epoch_x', _ignore_skip)
+        return cursor
+
+    def _say_fresh_start(self, run: Run) -> None:
+        if self._settings.automatic:
+            weights = f', with weights from {run.load_from}' if run.load_from else ''
+            run.say(f'Starting at iteration 0{weights}: there is no checkpoint in '
+                    f'{self._settings.folder}.')
+
+    def _say_resumed(self, run: Run, restorer: Restorer, path: Path) -> None:
+        choice, folder = self.choice, self._settings.folder
+        self.already_saved = (restorer.stamp is not None and restorer.stamp.writer == KEY
+                              and not choice.new_line and not restorer.renumbered)
+        if not self._last_status and run.work_dir != folder == path.parent and (
+                self._settings.automatic):
+            run.warn(f'This work dir is new, and goes on with the run in out_dir, {folder}. '
+                     'Another experiment needs an out_dir of its own.')
+        if not self._is_over(run, restorer):
+            ignored = ('; load_from is ignored because this run has checkpoints'
+                       if run.load_from else '')
+            first = ', with the validation that was due' if run.validation_pending else ''
+            run.say(f'Resuming at {run.position}{first} from {choice.path}, because '
+                    f'{choice.reason}{ignored}.')
+
+    def _is_over(self, run: Run, restorer: Restorer) -> bool:
+        stamp = restorer.stamp or Stamp(ended='finished' if run.complete else None)
+        unit, was, now = (('iterations', stamp.max_iters, run.max_iters) if run.max_epochs is None
+                          else ('epochs', stamp.max_epochs, run.max_epochs))
+        extended = was is not None and now > was
+        if extended:
+            run.say(f'The schedule was extended from {was} to {now} {unit}.')
+        if extended or restorer.new_schedule:
+            self._old_lr = restorer.saved_lr
+        ended = stamp.ended
+        if not ended or extended or (self.choice.explicit and not run.complete):
+            return False
+        self.ended_before = ended
+        if self._last_status.get('closing') and self._settings.supervised:
+            run.say(f'This run was {ended} at {run.position}, but its closing hooks did not get '
+                    'to their end, so they run again.')
+            return True
+        run.nothing_to_do = True
+        way_on = 'extend its schedule' + ('' if run.complete else
+                                          f', or resume from {self.choice.path} by name')
+        run.say(f'This run was already {ended} at {run.position}, so nothing is trained. To go '
+                f'on, {way_on}; to start over, use another work dir'
+                + ('.' if self._settings.folder == run.work_dir else ' and out_dir.'))
+        return True
+
+    def _check(self, run: Run, inexact: list[str]) -> None:
+        self.collector.check_owners()
+        reasons, loader = inexact if self._settings.exact else [], run.loader
+        if isinstance(loader.dataset, IterableDataset):
+            reasons.append(f'{type(loader.dataset).__name__} is an IterableDataset, so a resume '
+                           'reads and drops the batches already trained, and finds its place only '
+                           'if the stream repeats itself, with as many workers')
+        elif loader.batch_sampler is None and self._settings.exact:
+            reasons.append('with batch_size=None, samples cannot be seeded')
+        if not getattr(loader, 'in_order', True):
+            reasons.append('with in_order=False, a resume may repeat or miss a few batches')
+        if self._settings.exact:
+            reasons += [f'{name} mixes in samples that its worker loaded earlier'
+                        for name in caching_transforms(loader.dataset)]
+            if on_accelerator(run.device) and not torch.are_deterministic_algorithms_enabled():
+                reasons.append('CUDA kernels are not set to be deterministic')
+        if reasons:
+            run.warn(f'Not bit-exact: {"; ".join(reasons)}.')
+
+    def on_step_outputs(self, run: Run, step: Step) -> None:
+        if self._old_lr is not None and run.optimizers:
+            run.say(f'The schedule has changed: the learning rate was {self._old_lr:.6g} in the '
+                    f'checkpoint and is now {run.optimizers[0].param_groups[0]["lr"]:.6g}.')
+            self._old_lr = None
+
+    def on_stock_save(self, run: Run, meta: dict[str, Any]) -> None:
+        self.stock_file_lacks_state |= self.collector.stamp_stock(meta)
+
+    def on_close(self, run: Run) -> None:
+        self._story.close()
+        self._patches.undo()
+        while self.locks:
+            self.locks.pop().release()
+
+
+def _ignore_skip(*args: Any, **kwargs: Any) -> None: ...

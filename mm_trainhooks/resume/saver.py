@@ -1,0 +1,128 @@
+"""Saves resume checkpoints, in the background or at once."""
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any, Callable, NamedTuple
+
+import torch
+
+from ..checkpoints.background import BackgroundWriter, Outcome, attempt
+from ..checkpoints.snapshot import Snapshotter
+from ..checkpoints.store import Store
+from ..run.events import Position
+from ..run.protocol import Run
+from ..run.state import Checkpoint
+from .collector import NonFiniteError
+from .resumer import Resumer
+from .settings import Settings
+
+# Until a save has been timed: slow network storage, and Adam's two moments beside the weights.
+_GUESSED_BYTES_PER_SECOND = 100e6
+_STATE_PER_WEIGHT = 3
+
+
+class _Moment(NamedTuple):
+    position: Position
+    validation_pending: bool
+    ended: str | None
+
+
+class Saver:
+    """Every rank makes the same calls. `saved(path, seconds, error)` is told on rank 0."""
+
+    def __init__(self, run: Run, resumer: Resumer,
+                 saved: Callable[[Path | None, float, str | None], None]) -> None:
+        settings = run.shared(Settings)
+        self._run = run
+        self._collector = resumer.collector
+        self._saved = saved
+        self._store = Store(settings.folder, settings.keep, run.state.note_latest)
+        self._store.damaged = resumer.choice.damaged
+        self._snapshotter = Snapshotter()
+        self._writer = BackgroundWriter(self._report)
+        self._stall = 0.0
+        self.latest = Path(resumer.choice.path) if run.resumed and resumer.choice.path else None
+        self._begun = self._now() if resumer.already_saved else None
+        self._durable = self._begun
+        if resumer.already_saved and run.ranks.is_main and self.latest is not None and (
+                self.latest.parent == settings.folder):
+            self._store.point_at(self.latest)  # the work dir may have moved
+
+    def _now(self, ended: str | None = None) -> _Moment:
+        return _Moment(self._run.position, self._run.validation_pending, ended)
+
+    def guess_seconds(self) -> float:
+        size = sum(parameter.numel() * parameter.element_size()
+                   for parameter in self._run.model.parameters()
+                   if not torch.nn.parameter.is_lazy(parameter))
+        return _STATE_PER_WEIGHT * size / _GUESSED_BYTES_PER_SECOND
+
+    def save_in_background(self) -> None:
+        if self._begun != self._now():
+            job = self._prepare(self._now(), self._snapshotter.take)
+            if job is not None:
+                self._writer.start(job)
+
+    def save_now(self, ended: str | None = None) -> None:
+        """No rank returns before the file is durable. All raise if it cannot be written."""
+        moment = self._now(ended)
+        if self._settled() == moment:
+            return
+        job = self._prepare(moment, self._snapshotter.take_briefly)
+
+        def write() -> None:
+            assert job is not None
+            outcome = attempt(job)
+            self._report(outcome)
+            if outcome.error is not None and not isinstance(outcome.error, NonFiniteError):
+                raise outcome.error
+
+        self._run.ranks.decide(write)
+
+    @property
+    def began_at_this_iteration(self) -> bool:
+        return self._begun is not None and self._begun.position.iter == self._run.position.iter
+
+    def durable_at_this_iteration(self) -> bool:
+        durable = self._settled()
+        return durable is not None and durable.position.iter == self._run.position.iter
+
+    def _settled(self) -> _Moment | None:
+        self._writer.wait()
+        return self._run.ranks.share(self._durable)
+
+    def _prepare(self, moment: _Moment,
+                 snapshot: Callable[[Checkpoint], Checkpoint]) -> Callable[[], Any] | None:
+        run = self._run
+        run.enter_phase('saving')
+        self._writer.wait()
+        started = time.monotonic()
+        self._begun = moment
+        live = self._collector.collect(moment.ended)
+        checkpoint = None if live is None else snapshot(live)
+        self._stall = time.monotonic() - started
+        if checkpoint is None:
+            return None
+        line = self._collector.line
+        spare = run.work_dir / line.start_path if line.start_path else None
+        return lambda: (moment, self._store.save(self._collector.finish(checkpoint),
+                                                 moment.position, line, spare))
+
+    def _report(self, outcome: Outcome) -> None:
+        if outcome.error is None:
+            self._durable, self.latest = outcome.result
+            self._run.say(f'Saved {self.latest} in {self._stall + outcome.seconds:.2f}s.')
+            self._saved(self.latest, self._stall + outcome.seconds, None)
+            return
+        assert self._begun is not None
+        message = f'The checkpoint at {self._begun.position} was not saved: {outcome.error}'
+        self._run.logger.error('%s. %s.', message, f'The run would resume from {self.latest}'
+                               if self.latest else 'The run has no checkpoint of ours yet')
+        self._saved(None, 0, message)
+
+    def poll(self) -> None:
+        self._writer.poll()
+
+    def close(self) -> None:
+        self._writer.close()

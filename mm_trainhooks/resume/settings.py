@@ -1,0 +1,20 @@
+"""What the run's hooks have asked of the shared machinery."""
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..run.protocol import Run
+
+
+class Settings:
+    def __init__(self, run: Run) -> None:
+        self.folder: Path = run.work_dir
+        self.supervised = False  # holds the lock, handles signals, saves on stopping
+        self.automatic = False  # resumes unasked, saves unasked, requeues
+        self.exact = False
+        self.keep = 2
+        self.exit_code = 75
+        self.cluster_interval = 50
+        self.save_iterations: int | None = None
+        self.save_seconds: float | None = None
+        self.time_limit: float | None = None

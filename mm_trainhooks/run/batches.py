@@ -1,0 +1,149 @@
+"""Where a run's batches come from: its loaders, and the order in which training reads one."""
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Iterator
+
+from torch.utils.data import DataLoader
+
+from ..data import stock_samplers
+from ..data.cursor import Cursor
+from ..data.feed import Feed, Fetched
+from ..data.seeding import Seeds, generators_kept
+
+
+class LoaderIterator:
+    """What a loop gets. Not a generator, which an exception passing through would end for good."""
+
+    def __init__(self, fetch: Callable[[], Any], loader: DataLoader) -> None:
+        self._fetch = fetch
+        self._loader = loader
+
+    def __iter__(self) -> LoaderIterator:
+        return self
+
+    def __next__(self) -> Any:
+        return self._fetch()
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+class Batches:
+    """Left as they are, its settings change nothing about how data is loaded."""
+
+    def __init__(self) -> None:
+        self.order = LoaderOrder(self)
+        self.seeds: Seeds | None = None
+        self.shield_workers = False
+        self.filters: list[Callable[[Iterator[Fetched]], Iterator[Fetched]]] = []
+        # Whether a loader that the loop started before any hook ran has to start again.
+        self.fresh_workers = False
+        self.restarting = False
+        self.feeds: dict[int, Feed] = {}  # by the id of the loader
+
+    def attach(self, loader: DataLoader, iterate: Callable[[], Iterator[Any]]) -> None:
+        if id(loader) not in self.feeds:
+            self.feeds[id(loader)] = Feed(loader, iterate)
+
+    def side_pass(self, loader: DataLoader, purpose: str, *position: int) -> Iterator[Fetched]:
+        """One that is not training's."""
+        seeds = self.seeds
+        return self.feeds[id(loader)].open(
+            key=(lambda number: seeds.batch(purpose, *position, number)) if seeds else None,
+            shield=self.shield_workers)
+
+    def training_pass(self, open_pass: Callable[[], Iterator[Fetched]]) -> Iterator[Fetched]:
+        # Starting a loader draws a number. Starting it over must not draw a second one.
+        again, self.restarting = self.restarting, False
+        with generators_kept() if again else contextlib.nullcontext():
+            source = open_pass()
+        for batch_filter in self.filters:
+            source = batch_filter(source)
+        return source
+
+
+class LoaderOrder:
+    """Training takes batches as its loader gives them, and begins each pass by itself."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches = batches
+        self._source: Iterator[Fetched] | None = None
+        self.ran_out = False  # a pass did, since the last step
+
+    def follow(self, loader: DataLoader) -> None:
+        """An epoch begins, in which a hook may have replaced the loader."""
+
+    def begin(self, loader: DataLoader, running: Iterator[Any] | None) -> None:
+        """The loop iterates over its loader. `running` is an iterator that it started earlier."""
+        feed = self._batches.feeds[id(loader)]
+        self._source = self._batches.training_pass(
+            feed.open if running is None else lambda: feed.adopt(running))
+
+    def fetch(self) -> Fetched | None:
+        """None at the end of a pass."""
+        return next(self._source or iter(()), None)
+
+    def end(self, next_epoch: int | None = None) -> None:
+        self._source = None
+
+    def key(self, back: int) -> str | None:
+        """What seeds the samples of the batch this many before the next, if anything does."""
+        return None
+
+    def epoch_of(self, iter_loader: Any) -> int:
+        """For an iteration-based MMCV runner, which counts passes as epochs."""
+        return iter_loader.epoch
+
+
+class CursorOrder(LoaderOrder):
+    """Training takes batches from where a cursor stands.
+
+    With `next_pass`, it never runs out: that is told the number of each later pass as it begins.
+    """
+
+    def __init__(self, batches: Batches, cursor: Cursor,
+                 next_pass: Callable[[int, int], None] | None) -> None:
+        super().__init__(batches)
+        self._cursor = cursor
+        self._next_pass = next_pass
+
+    def follow(self, loader: DataLoader) -> None:
+        self._cursor.loader = loader
+
+    def begin(self, loader: DataLoader, running: Iterator[Any] | None) -> None:
+        """Nothing is opened before a batch is asked for."""
+
+    def fetch(self) -> Fetched | None:
+        fetched = self._fetch_from_pass()
+        if fetched is None and self._next_pass is not None:
+            self.end(self._cursor.pass_number + 1)
+            self.ran_out = True
+            fetched = self._fetch_from_pass()
+            if fetched is None:
+                raise ValueError('The training loader yields no batch.')
+        if fetched is not None:
+            self._cursor.advance(fetched.indices)
+        return fetched
+
+    def _fetch_from_pass(self) -> Fetched | None:
+        cursor, batches = self._cursor, self._batches
+        if self._source is None:
+            if self._next_pass is not None and cursor.pass_number:
+                stock_samplers.tell_epoch(cursor.loader, cursor.pass_number)
+                self._next_pass(cursor.pass_number, cursor.delivered)
+            self._source = batches.training_pass(
+                lambda: cursor.open(batches.feeds[id(cursor.loader)], batches.shield_workers))
+        return next(self._source, None)
+
+    def end(self, next_epoch: int | None = None) -> None:
+        super().end()
+        if next_epoch is not None:
+            self._cursor.start_pass(next_epoch)
+
+    def key(self, back: int) -> str | None:
+        seeds, cursor = self._batches.seeds, self._cursor
+        return seeds.batch('sample', cursor.pass_number, cursor.delivered - back) if seeds else None
+
+    def epoch_of(self, iter_loader: Any) -> int:
+        return self._cursor.pass_number

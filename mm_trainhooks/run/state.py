@@ -1,0 +1,75 @@
+"""What a stack has to supply for saving and loading."""
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, Dict
+
+import torch
+
+from .events import Position
+
+Checkpoint = Dict[str, Any]
+
+
+class StackState(ABC):
+    """The part of saving and loading that differs between stacks."""
+
+    # MMCV 1.x dumps a resumed checkpoint's meta as JSON, so it must hold no tensor.
+    meta_is_json = False
+    # Whether the stack's own checkpoints are written once every hook has had its turn.
+    stock_saves_are_whole = True
+    config_key = 'cfg'
+    # Config keys whose change overrides the saved learning rates.
+    schedule_keys: tuple[str, ...] = ()
+    # Classes beyond tensors and containers that stock checkpoints hold.
+    safe_globals: dict[str, Any] = {}
+
+    @abstractmethod
+    def collect(self) -> Checkpoint:
+        """An ordinary checkpoint, with live tensors. Every rank calls; rank 0's is whole."""
+
+    @abstractmethod
+    def stateful(self) -> dict[str, Any]:
+        """Everything else with `state_dict` and `load_state_dict`, under stable names."""
+
+    @abstractmethod
+    def modules(self) -> dict[str, torch.nn.Module]:
+        """The modules whose buffers may differ between ranks."""
+
+    @abstractmethod
+    def requested(self) -> tuple[bool, str | None]:
+        """Whether the user asked the stack to resume, and from which path."""
+
+    @abstractmethod
+    def already_loaded(self) -> Checkpoint | None:
+        """The runner's present state, if it is past iteration 0 before training begins."""
+
+    @abstractmethod
+    def stock_folders(self) -> dict[Path, list[str]]:
+        """Where the stack's own hooks save, with their file name templates."""
+
+    @abstractmethod
+    def stock_position(self, checkpoint: Checkpoint) -> tuple[Position, int | None]:
+        """The true position of a file that we didn't write, and its epoch length if known."""
+
+    @abstractmethod
+    def validation_owed(self, checkpoint: Checkpoint, position: Position) -> bool:
+        """Whether a stock file was saved just before a validation."""
+
+    @abstractmethod
+    def prepare(self, checkpoint: Checkpoint | None, seed: int) -> bool:
+        """Leave the sampler untouched by any draw. True if the data is as `seed` builds it."""
+
+    @abstractmethod
+    def restore(self, checkpoint: Checkpoint, path: str, position: Position,
+                new_schedule: bool) -> bool:
+        """Load everything. True if the config's schedule replaced the saved one."""
+
+    @abstractmethod
+    def restore_again(self, checkpoint: Checkpoint, optimizer: bool) -> None:
+        """Undo what hooks did to the weights on seeing the start of an epoch a second time."""
+
+    @abstractmethod
+    def note_latest(self, path: Path) -> None:
+        """Point the stack's own tools at this checkpoint."""

@@ -1,0 +1,72 @@
+"""The run's dealings with its cluster: the time left, and requeueing."""
+from __future__ import annotations
+
+import time
+
+from ..base.arguments import describe_duration
+from ..base.process import process_start
+from ..resume.settings import Settings
+from ..run.protocol import Run
+from . import clusters
+from .deadline import Deadline
+
+MOST_LAUNCHES_WITHOUT_PROGRESS = 3
+# Schedulers count in whole seconds, on another clock, and requeueing takes time too.
+_CLUSTER_MARGIN_SECONDS = 10
+
+
+class SchedulerLink:
+    """Every rank builds one; only `wants_stop` is for ranks other than 0."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._settings = run.shared(Settings)
+        # Without automatic resuming, a requeued job would start over for ever.
+        self.cluster = clusters.detect() if self._settings.automatic else None
+        self.deadline = Deadline()
+        self._process_start = process_start()
+        if run.ranks.is_main:
+            self._learn_end()
+
+    def _learn_end(self) -> None:
+        limit = self._settings.time_limit
+        self.deadline.end = None
+        if limit is not None:
+            self.deadline.tighten(self._process_start + limit,
+                                  f'time_limit={describe_duration(limit)} is nearly up')
+        end = self.cluster.end_time() if self.cluster else None
+        if self.cluster and end is not None:
+            self.deadline.tighten(end - _CLUSTER_MARGIN_SECONDS,
+                                  f'the time limit of {self.cluster.name} is nearly up')
+
+    def describe(self) -> list[str]:
+        parts = [f'requeues through {self.cluster.name}'] if self.cluster else []
+        if self.deadline.end is not None:
+            left = describe_duration(max(self.deadline.end - time.time(), 0))
+            parts.append(f'suspends within {left}')
+        return parts
+
+    def time_is_up(self, steps: int, save_seconds: float, other_seconds: float = 0) -> bool:
+        if not self.deadline.near(steps, save_seconds, other_seconds):
+            return False
+        self._learn_end()  # an administrator may have extended the job
+        return self.deadline.near(steps, save_seconds, other_seconds)
+
+    def wants_stop(self, iteration: int) -> bool:
+        return (self.cluster is not None and iteration % self._settings.cluster_interval == 0
+                and self.cluster.wants_stop())
+
+    def requeue(self, checkpoint: str | None, launches_without_progress: int) -> bool:
+        if self.cluster is None:
+            return False
+        logger = self._run.logger
+        try:
+            if launches_without_progress >= MOST_LAUNCHES_WITHOUT_PROGRESS:
+                raise clusters.RequeueError(
+                    f'{launches_without_progress} launches in a row have made no progress')
+            self.cluster.requeue(checkpoint)
+        except clusters.RequeueError as error:
+            logger.warning('%s is not requeued: %s.', self.cluster.name, error)
+            return False
+        logger.info('%s is requeued.', self.cluster.name)
+        return True

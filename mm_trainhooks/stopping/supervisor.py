@@ -1,0 +1,271 @@
+"""Acts on requests at safe points: saves, suspends or cancels."""
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..base.arguments import describe_duration
+from ..checkpoints.debug_file import CrashRecorder
+from ..resume.resumer import Resumer
+from ..resume.saver import Saver
+from ..resume.settings import Settings
+from ..run import Suspended
+from ..run.events import Listener, Step
+from ..run.protocol import Run
+from . import status
+from .agreement import Agreement
+from .reporter import Reporter
+from .requests import SUSPEND, SUSPENSIONS, Request, Requests
+from .scheduler_link import SchedulerLink
+from .signals import SignalTrap
+
+_CTRL_C_EXIT_CODE = 130
+
+
+class Supervisor(Listener):
+    saver: Saver
+    link: SchedulerLink
+
+    def __init__(self, run: Run) -> None:
+        self._settings = run.shared(Settings)
+        self._settings.supervised = run.batches.shield_workers = True
+        self._resumer = run.shared(Resumer)
+        self._resumer.read_status = status.read
+        run.shared(CrashRecorder)
+        self._run = run
+        self.requests = Requests()
+        self.agreed = 0  # bits that all ranks know of, and that nobody has acted on yet
+        self.reporter: Reporter | None = None
+        self._agreement = Agreement(run.ranks)
+        self._trap = SignalTrap(self.requests)
+        self._outcome: dict[str, Any] = {}
+        self._started = False
+        self._progressed = False
+        self._can_stop_validation = False
+        self._cancel_reason = 'the loop was told to stop'
+        self._steps_to_stop = 1
+        self._steps_pending = 0
+        self._saved_iter = 0
+        self._saved_at = self._clock = time.monotonic()
+
+    def on_load(self, run: Run) -> None:
+        self._open_status(run)
+
+    def _open_status(self, run: Run) -> None:
+        if self._resumer.locks and self.reporter is None:
+            self.reporter = Reporter(run, self.requests)
+            self.reporter.fields['locked'] = self._resumer.locks[0].supported
+
+    @property
+    def _fields(self) -> dict[str, Any]:
+        return self.reporter.fields if self.reporter else {}
+
+    def _report(self, **fields: Any) -> None:
+        if self.reporter is not None:
+            self.reporter.update(**fields)
+
+    def on_start(self, run: Run) -> None:
+        self.saver = Saver(run, self._resumer, self._note_save)
+        self._started = True
+        if self.reporter is not None:
+            self.reporter.fields.setdefault('save_seconds', self.saver.guess_seconds())
+            self.reporter.training_begins(self.saver.latest)
+        if run.nothing_to_do:
+            self._report(state=self._resumer.ended_before, launches_without_progress=0,
+                         reason=f'it was already {self._resumer.ended_before}')
+            return
+        signals = self._trap.install()
+        self.link = SchedulerLink(run)
+        self._saved_iter, self._saved_at = run.position.iter, time.monotonic()
+        if self._resumer.choice.new_line:
+            self.agreed |= Request.SAVE  # so that the new line is on disk from its start
+        if self._resumer.ended_before == 'cancelled':
+            self.requests.add(Request.CANCEL, 'it was cancelled before')
+        self._report(deadline=self.link.deadline.end)
+        run.say(f'mm_trainhooks {"; ".join(self._describe(signals))}.')
+
+    def _describe(self, signals: bool) -> list[str]:
+        settings, seeds = self._settings, self._run.batches.seeds
+        parts = ['saves and exits on SIGTERM, SIGUSR1, SIGUSR2 and Ctrl-C' if signals else
+                 'cannot handle signals, because training is not in the main thread']
+        if settings.automatic:
+            every = (f'every {settings.save_iterations} iterations, ' if settings.save_iterations
+                     else f'every {describe_duration(settings.save_seconds)}, '
+                     if settings.save_seconds else '')
+            parts += [f'saves {every}before each validation and at the end, to {settings.folder}, '
+                      f'keeping {settings.keep}',
+                      f'seeds by position from seed {seeds.seed}' if seeds
+                      else 'is not bit-exact, because exact=False']
+        return parts + self.link.describe()
+
+    def _note_save(self, path: Path | None, seconds: float, error: str | None) -> None:
+        if self.reporter is not None and path is not None:
+            if self._progressed:
+                self.reporter.fields['launches_without_progress'] = 0
+            self._report(checkpoint=self.reporter.relative(path), save_seconds=seconds,
+                         save_error=None)
+        else:
+            self._report(save_error=error)
+
+    def on_step_begin(self, run: Run, step: Step) -> None:
+        if not self._progressed:
+            self._clock = time.monotonic()  # starting workers says nothing about later steps
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        self._progressed = True
+        now = time.monotonic()
+        self.link.deadline.note_step(now - self._clock)
+        self._clock = now
+        if self.link.wants_stop(run.position.iter):
+            self.requests.add(Request.PREEMPT, 'the cluster asked for it')
+
+    def on_safe_point(self, run: Run, between_steps: bool) -> None:
+        self.saver.poll()
+        pending = run.gradients_pending
+        if between_steps:
+            self._steps_pending = self._steps_pending + 1 if pending else 0
+            self._steps_to_stop = max(self._steps_to_stop, self._steps_pending + 1)
+        self._look_around(run)
+        agree = self._agreement.exchange if between_steps else self._agreement.settle
+        self.agreed |= agree(self.requests.take())
+        if not pending:
+            self._act(run)
+        elif self.agreed & SUSPEND and run.validation_pending:
+            run.say('Gradients are half accumulated, so the stop waits for this validation and '
+                    'the next optimizer step.')
+        self._clock = time.monotonic()
+
+    def _look_around(self, run: Run) -> None:
+        if run.should_stop:
+            self.requests.add(Request.CANCEL, 'should_stop was set')
+        if self.reporter is None:
+            return
+        seconds = self._settings.save_seconds
+        if self._resumer.stock_file_lacks_state or (
+                seconds is not None and time.monotonic() - self._saved_at >= seconds):
+            self._resumer.stock_file_lacks_state = False
+            self._saved_at = time.monotonic()
+            self.requests.add(Request.SAVE)
+        # A validation that won't fit is left to the next launch, unless this is that launch.
+        fields = self.reporter.fields
+        validation = fields.get('validation_seconds', 0) if (
+            run.validation_pending and self._progressed) else 0
+        self._watch_deadline(run, fields['save_seconds'], validation)
+
+    def _watch_deadline(self, run: Run, save_seconds: float, other_seconds: float = 0) -> None:
+        steps = self._steps_to_stop + 1 + (run.ranks.size > 1)
+        if self.requests.reason(Request.PREEMPT) is None and self.link.time_is_up(
+                steps, save_seconds, other_seconds):
+            self.requests.add(Request.PREEMPT, self.link.deadline.reason)
+
+    def _act(self, run: Run) -> None:
+        if self.agreed & Request.CANCEL and not run.complete:
+            self._cancel_reason = self._reason(run, Request.CANCEL)
+            run.cancel()
+        if self.agreed & SUSPEND:
+            self.saver.save_now()
+            self._suspend(run)
+        every = self._settings.save_iterations
+        if (self.take(Request.SAVE) or (run.validation_pending and self._settings.automatic)
+                or (every and run.position.iter // every > self._saved_iter // every)):
+            self.saver.save_in_background()
+            self._saved_iter, self._saved_at = run.position.iter, time.monotonic()
+
+    def take(self, request: Request) -> bool:
+        """Whether the ranks have agreed on `request` since it was last taken; alike on all."""
+        agreed, self.agreed = self.agreed & request, self.agreed & ~request
+        return bool(agreed)
+
+    def _reason(self, run: Run, request: Request) -> str:
+        reasons = run.ranks.all_gather(self.requests.reason(request))
+        rank, reason = next(item for item in enumerate(reasons) if item[1] is not None)
+        return f'{reason} on rank {rank}' if rank else str(reason)
+
+    def _suspend(self, run: Run) -> NoReturn:
+        """The run is saved: requeue and exit. Every rank enters."""
+        request = next(request for request in SUSPENSIONS if self.agreed & request)
+        reason = self._reason(run, request)
+        self._agreement.finish()
+        self._trap.linger()
+        self._report(state='suspended', reason=reason)
+        how = 'Run the same command' if self._settings.automatic else 'Run again with --resume'
+        run.say(f'Suspended at {run.position}: {reason}. {how} to go on.')
+        requeued = request is Request.PREEMPT and run.ranks.decide(self._requeue)
+        run.flush_logs()
+        run.ranks.all_gather(None)  # torchrun ends all ranks once one of them exits
+        raise Suspended(_CTRL_C_EXIT_CODE if request is Request.INTERRUPT
+                        else 0 if requeued else self._settings.exit_code)
+
+    def _requeue(self) -> bool:
+        latest = self.saver.latest
+        requeued = self.link.requeue(None if latest is None else str(latest),
+                                     self._fields.get('launches_without_progress', 0))
+        self._report(requeued=requeued)
+        return requeued
+
+    def on_validation_begin(self, run: Run) -> None:
+        self._validation_began = time.monotonic()
+        self._can_stop_validation = self.saver.began_at_this_iteration
+        if self._can_stop_validation:
+            self.agreed |= self._agreement.exchange(Request.VALIDATING)
+
+    def on_validation_batch(self, run: Run, more: bool) -> None:
+        self.saver.poll()
+        # A rank that is out of batches keeps answering until all are, so the rounds match up.
+        while self._can_stop_validation:
+            if self.reporter is not None:
+                self._watch_deadline(run, 0)
+            bits = self._agreement.exchange(self.requests.take() | Request.VALIDATING * more)
+            self.agreed |= bits
+            if self.agreed & SUSPEND and not self.agreed & Request.CANCEL:
+                if self.saver.durable_at_this_iteration():
+                    self._suspend(run)
+                self._can_stop_validation = False  # the save failed; try again afterwards
+            if more:
+                return
+            if not bits & Request.VALIDATING:
+                self._can_stop_validation = False
+
+    def on_validation_end(self, run: Run, metrics: dict[str, Any]) -> None:
+        self._progressed = True
+        self._clock = time.monotonic()
+        if self.reporter is not None:
+            self.reporter.fields['validation_seconds'] = self._clock - self._validation_began
+
+    def on_end(self, run: Run) -> None:
+        self._agreement.finish()
+        ended = 'finished' if run.complete else 'cancelled'
+        self._report(closing=True)
+        self.saver.save_now(ended)
+        reason = None if run.complete else self._cancel_reason
+        if reason:
+            run.say(f'Cancelled at {run.position}: {reason}.')
+        # The run has ended only once the closing hooks have too.
+        self._outcome = {'state': ended, 'closing': False, 'launches_without_progress': 0,
+                         'reason': reason or self._fields.get('save_error')}
+
+    def on_pause(self, run: Run, paused: bool) -> None:
+        if paused:
+            self._trap.uninstall()
+        else:
+            self._trap.install()
+            self._clock = time.monotonic()
+
+    def on_error(self, run: Run, error: BaseException) -> None:
+        self._outcome = {}
+        self._open_status(run)
+        reason = ('aborted by Ctrl-C' if isinstance(error, KeyboardInterrupt)
+                  else f'{type(error).__name__}: {error}'[:2000])
+        self._report(state='failed', reason=reason)
+
+    def on_close(self, run: Run) -> None:
+        try:
+            if self._started:
+                self.saver.close()
+        finally:
+            self._trap.uninstall()
+            if self._outcome:
+                self._report(**self._outcome)
+            if self.reporter is not None:
+                self.reporter.close()

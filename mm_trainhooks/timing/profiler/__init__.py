@@ -1,0 +1,1 @@
+"""Profiles real steps with torch's profiler."""

@@ -1,0 +1,1 @@
+"""Compares a stopped run with straight ones."""

@@ -1,0 +1,178 @@
+"""Compares the traces of two straight runs and an interrupted one, and explains what differs."""
+from __future__ import annotations
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any, Dict, Iterator, NamedTuple, Sequence
+
+from ...base.text import name_some
+from .step_trace import trace_path
+from .transform_trace import unrepeatable_transforms
+
+Record = Dict[str, Any]
+# In the order in which they arise in a step: each can be the cause of those after it.
+_ASPECTS = ('weights_before', 'indices', 'batch', 'rates', 'losses', 'weights')
+_KEEP_STATE = ('A module keeps such state in a buffer, or through get_extra_state and '
+               'set_extra_state; a hook, through state_dict and load_state_dict.')
+_DETERMINISM = ('Ask for deterministic kernels, with randomness.deterministic=True on MMEngine or '
+                '--deterministic on MMCV 1.x, and turn cudnn_benchmark off. Custom CUDA operators '
+                'may have no such mode.')
+
+
+class Trace:
+    """What one run recorded, over all its launches."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        paths = itertools.takewhile(Path.exists,
+                                    (trace_path(folder, rank) for rank in itertools.count()))
+        self.ranks: list[list[Record]] = [
+            [json.loads(line) for line in path.read_text().splitlines()] for path in paths]
+
+    def __len__(self) -> int:
+        return min(map(len, self.ranks), default=0)
+
+    @property
+    def stop(self) -> int | None:
+        """How many steps came before the resume."""
+        return next((number for number in range(1, len(self))
+                     if self.ranks[0][number]['first_of_launch']), None)
+
+
+class Finding(NamedTuple):
+    step: int  # from 0
+    rank: int
+    source: str
+    details: list[str]
+
+
+class _Place(NamedTuple):
+    step: int
+    rank: int
+    aspect: str
+
+
+def _changed(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    return [key for key in {**one, **other} if one.get(key) != other.get(key)]
+
+
+def _differing(one: Trace, other: Trace) -> Iterator[_Place]:
+    for step in range(min(len(one), len(other))):
+        for aspect in _ASPECTS:
+            for rank, (ours, theirs) in enumerate(zip(one.ranks, other.ranks)):
+                if ours[step][aspect] != theirs[step][aspect]:
+                    yield _Place(step, rank, aspect)
+
+
+def _first_differing_call(one: Record, other: Record) -> tuple[str, str] | None:
+    """The name and the description of the module that computed it."""
+    sums = {event: checksum for event, _, _, checksum in one['calls']}
+    return next(((name, author) for event, name, author, checksum in other['calls']
+                 if sums.get(event, checksum) != checksum), None)
+
+
+class Comparison:
+    def __init__(self, straight: Trace, again: Trace, interrupted: Trace) -> None:
+        self._straight, self._again, self._interrupted = straight, again, interrupted
+        assert interrupted.stop is not None
+        self._stop = interrupted.stop
+        unrepeatable = list(_differing(straight, again))
+        self.without_stop = self._explain(unrepeatable[0], again) if unrepeatable else None
+        # With kernels that aren't deterministic, samples and rates can still be compared.
+        noisy = {place.aspect for place in unrepeatable}
+        place = next((place for place in _differing(straight, interrupted)
+                      if place.aspect not in noisy), None)
+        if place is not None and place.step < self._stop:  # a third straight run, so far
+            self.without_stop = self.without_stop or self._explain(place, interrupted)
+            place = None
+        self.after_stop = self._weights_not_restored() or (
+            None if place is None else self._explain(place, interrupted))
+
+    def lost_state(self) -> list[str]:
+        """Attributes that the resume reset, and that could still matter later."""
+        def lasting(name: str, rank: int) -> bool:
+            one, again, resumed = (trace.ranks[rank][-1]['attributes'].get(name) for trace in (
+                self._straight, self._again, self._interrupted))
+            return one != resumed if one == again else self.without_stop is not None
+
+        return list(dict.fromkeys(name for rank in range(len(self._straight.ranks))
+                                  for name in self._lost('attributes', rank)
+                                  if lasting(name, rank)))
+
+    def _lost(self, kind: str, rank: int) -> list[str]:
+        """What changed across the stop, but not between the same two steps of a straight run."""
+        def between_steps(trace: Trace) -> list[str]:
+            steps = trace.ranks[rank]
+            return _changed(steps[self._stop - 1][kind], steps[self._stop][f'{kind}_before'])
+
+        anyway = set(between_steps(self._straight))
+        return [name for name in between_steps(self._interrupted) if name not in anyway]
+
+    def _weights_not_restored(self) -> Finding | None:
+        for rank in range(len(self._straight.ranks)):
+            names = self._lost('weights', rank)
+            if names:
+                return Finding(self._stop, rank, 'model state', [
+                    f'These were not the same after the resume as at the stop: {name_some(names)}.',
+                    'Look for code that sets them when training or an epoch begins.'])
+        return None
+
+    def _explain(self, place: _Place, other: Trace) -> Finding:
+        step, rank, aspect = place
+        ours, theirs = self._straight.ranks[rank][step], other.ranks[rank][step]
+        resumed = other is self._interrupted and step >= self._stop
+        lost = self._lost('attributes', rank) if resumed else []
+        keys = _changed(ours[aspect], theirs[aspect])
+        values = (f'{keys[0]}: {ours[aspect].get(keys[0])} in one run, '
+                  f'{theirs[aspect].get(keys[0])} in the {"resumed one" if resumed else "other"}.')
+        if aspect == 'indices':
+            source, details = 'sample order', [
+                values, 'Let the order depend on a seed and the epoch alone' + (
+                    ', or give the sampler state_dict and load_state_dict.' if resumed else '.')]
+        elif aspect == 'batch':
+            source, details = 'augmentation', self._explain_batch(keys, other)
+        elif aspect == 'rates':
+            source, details = 'learning rate', [values, *_suspects(lost)]
+        elif aspect == 'weights_before':
+            source, details = 'model state' if step else 'initial weights', [
+                f'These differ before the step: {name_some(keys)}.',
+                *(_suspects(lost) or ["What sets them does not follow the run's seed."])]
+        else:
+            effect = values if aspect == 'losses' else f'These differ after it: {name_some(keys)}.'
+            source, details = _explain_step(_first_differing_call(ours, theirs), effect,
+                                            lost if resumed else None, aspect == 'losses')
+        return Finding(step, rank, source, details)
+
+    def _explain_batch(self, keys: list[str], other: Trace) -> list[str]:
+        culprits = unrepeatable_transforms(self._straight.folder, other.folder)
+        return [
+            f'The same samples were loaded, and came out differently in: {name_some(keys, 4)}.',
+            f'{name_some(culprits)} gave another result for the same input and the same seeds.'
+            if culprits else 'No transform in a `pipeline` is the cause, so look at the dataset '
+                             'and the collate function.',
+            'Keep no counter, cache or generator from one sample to the next, and draw from '
+            'random, numpy.random or torch, which are seeded for each sample.']
+
+
+def _suspects(lost: Sequence[str]) -> list[str]:
+    return [f'The checkpoint does not hold: {name_some(lost)}.', _KEEP_STATE] if lost else []
+
+
+def _explain_step(call: tuple[str, str] | None, effect: str, lost: list[str] | None,
+                  in_forward: bool) -> tuple[str, list[str]]:
+    """The step had equal weights, batches and rates. `lost` is None if no stop came before it."""
+    if call is not None:
+        where = f'{call[1]} computed another result from the same inputs and weights.'
+    elif in_forward:
+        where = 'The forward pass computed another loss from the same batch and weights.'
+    else:
+        where = 'The losses were the same, so it arose in the backward pass or the update.'
+    if lost is None:
+        return 'kernels that are not deterministic', [
+            where, effect, _DETERMINISM, 'An unseeded generator in the model looks the same.']
+    own = [name for name in lost if call is not None and name.startswith(f'{call[0]}.')]
+    return 'model state' if call or in_forward else 'optimizer or hook state', [
+        where, effect, *(_suspects(own or lost) or [
+            'No attribute of a module or a hook was lost, so look for state in a global, a class '
+            'or the optimizer.'])]

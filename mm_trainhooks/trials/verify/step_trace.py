@@ -1,0 +1,138 @@
+"""Digests of all that goes into a step and comes out of it, for comparing two runs."""
+from __future__ import annotations
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...base.contents import dense_values, digest, digests, leaves, tensors_in
+from ...data import pipelines
+from ...run.events import Listener, Step
+from ...run.protocol import Run
+from ..module_calls import Call, CallTracer
+from .transform_trace import TransformTrace
+
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_LEAVES_IN_AN_ATTRIBUTE = 2000
+_EVERY_MODULE_HAS = set(vars(torch.nn.Module())) - {'training'}
+_LIBRARIES = ('mmengine.', 'mmcv.', 'mm_trainhooks')
+
+
+def trace_path(folder: Path, rank: int) -> Path:
+    return folder / f'steps_{rank}.jsonl'
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    """Computed on the device: a model's activations are too many to copy and digest."""
+    values = dense_values(tensor)
+    if values.is_complex():
+        values = torch.view_as_real(values)
+    if values.is_floating_point():
+        values = values if values.element_size() in _BITS else values.float()
+        values = values.contiguous().view(_BITS[values.element_size()])
+    return int(values.sum())
+
+
+class _CallChecksums(CallTracer):
+    """In order: what tells an event from the others, who computed its tensors, and their sum."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+        self.events: list[tuple[str, str, str, int]] = []
+
+    def enter(self, call: Call, arguments: dict[str, Any]) -> None:
+        self._note(f'into {call.key}', call.caller or call, arguments)
+
+    def leave(self, call: Call, result: Any) -> None:
+        self._note(f'from {call.key}', call, result)
+
+    def _note(self, event: str, author: Call, value: Any) -> None:
+        sums = [_checksum(tensor) for _, tensor in tensors_in(value)]
+        if sums:
+            self.events.append((event, author.name, str(author), sum(sums)))
+
+
+def _attributes(run: Run) -> dict[str, str]:
+    """What modules and the user's hooks hold outside `state_dict`."""
+    saved = run.model.state_dict().keys()
+    found = {name: buffer for name, buffer in run.model.named_buffers() if name not in saved}
+    owners: list[tuple[str, Any]] = list(run.model.named_modules())
+    owners += [(type(hook).__name__, hook) for hook in run.hooks
+               if not type(hook).__module__.startswith(_LIBRARIES)]
+    for prefix, owner in owners:
+        found.update({f'{prefix}.{name}'.lstrip('.'): value for name, value in vars(owner).items()
+                      if name not in _EVERY_MODULE_HAS and not callable(value)})
+    return {name: digest(dict(itertools.islice(leaves(value), _MOST_LEAVES_IN_AN_ATTRIBUTE)))
+            for name, value in found.items()}
+
+
+def _weights(run: Run) -> dict[str, str]:
+    return {name if label == 'model' else f'{label}:{name}': digest(value)
+            for label, module in run.state.modules().items()
+            for name, value in module.state_dict().items()}
+
+
+def _rates(run: Run) -> dict[str, str]:
+    groups = [group for optimizer in run.optimizers for group in optimizer.param_groups]
+    return {f'{key} of parameter group {number}': repr(_number(group[key]))
+            for number, group in enumerate(groups)
+            for key in ('lr', 'momentum', 'betas', 'weight_decay') if key in group}
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_number, value))
+    return value.tolist() if hasattr(value, 'tolist') else value
+
+
+class StepTrace(Listener):
+    """Appends a line for each step to this rank's file in `folder`."""
+
+    def __init__(self, folder: Path, follow_calls: bool) -> None:
+        self._folder = folder
+        self._follow_calls = follow_calls
+        self._record: dict[str, Any] = {}
+        self._tracer: _CallChecksums | None = None
+        self._first = True
+
+    def on_epoch_ready(self, run: Run) -> None:
+        pipelines.watch(run.loader.dataset, TransformTrace(self._folder))
+
+    def on_step_begin(self, run: Run, step: Step) -> None:
+        self._record = {
+            'first_of_launch': self._first,
+            'iter': step.position.iter,
+            'indices': {'the indices': repr(_number(step.indices))},
+            'batch': digests(step.batch),
+            'weights_before': _weights(run),
+            'attributes_before': _attributes(run)}
+        self._first = False
+
+    def on_phase(self, run: Run, phase: str) -> None:
+        if phase == 'step' and 'calls' not in self._record:
+            self._record['calls'] = []
+            if self._follow_calls:
+                self._tracer = _CallChecksums(run.model)
+                self._record['calls'] = self._tracer.events
+                self._tracer.start()
+
+    def on_step_outputs(self, run: Run, step: Step) -> None:
+        self._stop_tracer()
+        self._record.update(rates=_rates(run), losses={
+            path: repr(_number(value)) for path, value in leaves(step.outputs) if 'loss' in path})
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        self._record.update(weights=_weights(run), attributes=_attributes(run))
+        with open(trace_path(self._folder, run.ranks.rank), 'a') as trace:
+            trace.write(json.dumps(self._record) + '\n')
+
+    def on_close(self, run: Run) -> None:
+        self._stop_tracer()
+
+    def _stop_tracer(self) -> None:
+        if self._tracer is not None:
+            self._tracer.stop()
+            self._tracer = None
