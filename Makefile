@@ -3,13 +3,16 @@ VENV ?= .venv
 STACKS ?= $(HOME)/.cache/mm_trainhooks/stacks
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint stacks test-stacks bench
+.PHONY: demo test test-slow lint stacks test-stacks bench
 
 demo: $(VENV)/.installed
 	$(BIN)/mm-trainhooks demo
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m 'not slow'
+
+test-slow: $(VENV)/.installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m slow
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -11,25 +11,37 @@ from typing import Any, BinaryIO, Iterator
 PARTIAL_SUFFIX = '.mm_trainhooks-partial'
 
 
-def partial_name(path: Path) -> Path:
-    return path.with_name(f'.{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}')
+@contextlib.contextmanager
+def renaming(path: Path) -> Iterator[Path]:
+    """What is made under the name that this gives replaces `path`, unless that fails."""
+    partial = path.with_name(f'.{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}')
+    try:
+        yield partial
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     """Write under a temporary name, fsync, rename. A failure leaves `path` as it was."""
-    partial = partial_name(path)
-    try:
-        # Unbuffered, so that a worker forked meanwhile has no copy of pending bytes to flush.
-        with open(partial, 'wb', buffering=0) as file:
-            yield file
-            if durable:
-                os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    # Unbuffered, so that a worker forked meanwhile has no copy of pending bytes to flush.
+    with renaming(path) as partial, open(partial, 'wb', buffering=0) as file:
+        yield file
+        if durable:
+            os.fsync(file.fileno())
     if durable:
         sync_folder(path.parent)
+
+
+def is_inside(path: str | Path, folder: str | Path) -> bool:
+    real = Path(os.path.realpath(path))
+    return Path(os.path.realpath(folder)) in (real, *real.parents)
+
+
+def relative(path: Path, work_dir: Path) -> str:
+    """Relative if it lies in the work dir, which may move."""
+    return str(path.relative_to(work_dir) if work_dir in path.parents else path)
 
 
 def write_all(file: BinaryIO, data: Any) -> int:
@@ -77,12 +89,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def replace_link(link: Path, name: str) -> None:
     """Point `link` at a sibling. Without symlinks there is no link, rather than a stale one."""
-    partial = partial_name(link)
     try:
-        os.symlink(name, partial)
-        os.replace(partial, link)
+        with renaming(link) as partial:
+            os.symlink(name, partial)
     except OSError:
-        partial.unlink(missing_ok=True)
         link.unlink(missing_ok=True)
 
 

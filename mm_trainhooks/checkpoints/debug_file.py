@@ -1,16 +1,13 @@
 """Writes `debug_ep{epoch}.pth` when a step raises. Such a file is never resumed from."""
 from __future__ import annotations
 
-import random
 import traceback
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from ..base.devices import on_accelerator
 from ..data.datasets import DrawnIndices
+from ..data.seeding import generator_states
 from ..run import UnsupportedError
 from ..run.events import Listener, Step
 from ..run.protocol import Run
@@ -44,19 +41,6 @@ def _packed(batch: Any) -> Any:
         return None
 
 
-def _generator_states(cuda: bool) -> dict[str, Any]:
-    return {'python': random.getstate(), 'numpy': np.random.get_state(),
-            'torch': torch.get_rng_state(), 'cuda': torch.cuda.get_rng_state() if cuda else None}
-
-
-def restore_generators(states: dict[str, Any], cuda: bool) -> None:
-    random.setstate(states['python'])
-    np.random.set_state(states['numpy'])
-    torch.set_rng_state(states['torch'])
-    if cuda and states['cuda'] is not None:
-        torch.cuda.set_rng_state(states['cuda'])
-
-
 class CrashRecorder(Listener):
     def __init__(self, run: Run) -> None:
         self._cuda = on_accelerator(run.device)
@@ -64,7 +48,7 @@ class CrashRecorder(Listener):
 
     def on_step_begin(self, run: Run, step: Step) -> None:
         if run.batches.seeds is None:  # then no key says how this step was seeded
-            self._generators = _generator_states(self._cuda)
+            self._generators = generator_states(self._cuda)
 
     def on_error(self, run: Run, error: BaseException) -> None:
         if (run.step is None or not isinstance(error, Exception)

@@ -13,7 +13,7 @@ from typing import IO, Any, BinaryIO
 
 import torch
 
-from ..base import torch_internals
+from ..base import files, torch_internals
 from ..run import ResumeError
 from ..run.state import Checkpoint
 from .format import Stamp
@@ -44,9 +44,8 @@ class UntrustedCheckpointError(ResumeError):
 
 
 def _trusted(name: str) -> bool:
-    path = Path(name).resolve()
     entries = filter(None, os.environ.get(TRUST_VARIABLE, '').split(os.pathsep))
-    return any(Path(entry).expanduser().resolve() in (path, *path.parents) for entry in entries)
+    return any(files.is_inside(name, os.path.expanduser(entry)) for entry in entries)
 
 
 @functools.lru_cache(maxsize=None)

@@ -47,13 +47,11 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
 
 def duplicate(source: Path, target: Path) -> None:
     """A hard link where possible. That is safe because files are replaced, never rewritten."""
-    partial = files.partial_name(target)
     try:
-        os.link(source, partial)
-        os.replace(partial, target)
+        with files.renaming(target) as partial:
+            os.link(source, partial)
         files.sync_folder(target.parent)
     except OSError:
-        partial.unlink(missing_ok=True)
         files.copy(source, target)
 
 

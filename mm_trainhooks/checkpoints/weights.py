@@ -4,6 +4,7 @@ from __future__ import annotations
 from typing import Any, Container, Mapping, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ..base.text import name_some
 from ..base.torch_internals import own_buffers
@@ -16,7 +17,7 @@ def nonfinite(weights: Mapping[str, Any]) -> list[str]:
     # The sum is much the cheaper test, but it can overflow by itself.
     return [name for name, value in weights.items()
             if isinstance(value, torch.Tensor) and value.is_floating_point()
-            and not _lazy(value) and value.layout == torch.strided and value.element_size() > 1
+            and not is_lazy(value) and value.layout == torch.strided and value.element_size() > 1
             and not torch.isfinite(value.sum()) and not torch.isfinite(value).all()]
 
 
@@ -25,10 +26,6 @@ def nonfinite_in(checkpoint: Mapping[str, Any], exempt: Container[str]) -> list[
     names = (name[len('module.'):] if key == 'ema_state_dict' else name
              for key in _WEIGHT_KEYS for name in nonfinite(checkpoint.get(key, {})))
     return [name for name in dict.fromkeys(names) if name not in exempt]
-
-
-def _lazy(value: Any) -> bool:
-    return torch.nn.parameter.is_lazy(value)
 
 
 def buffer_slots(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, str]]:
@@ -52,7 +49,7 @@ class Mismatch(NamedTuple):
             {key: f'{key} (saved {tuple(saved[key].shape)}, model {tuple(value.shape)})'
              for key, value in own.items()
              if key in saved and key not in free and isinstance(value, torch.Tensor)
-             and not _lazy(value) and value.shape != getattr(saved[key], 'shape', value.shape)})
+             and not is_lazy(value) and value.shape != getattr(saved[key], 'shape', value.shape)})
 
     def __bool__(self) -> bool:
         return any(self)

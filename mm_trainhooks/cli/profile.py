@@ -7,15 +7,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .. import stacks
 from ..base import arguments, files
 from ..base.arguments import UsageError
-from ..stopping import control
 from ..stopping.requests import Request
 from ..timing import records
 from ..trials.launch import TrainingCommand
 from . import report, train
-from .work_dir import empty_folder, read_status, running_launch
+from .scratch import is_legacy
+from .work_dir import ask, empty_folder, read_status
 
 _POLL_SECONDS = 0.1
 _LEGACY_HOOKS: list[tuple[str, dict[str, Any]]] = [
@@ -42,9 +41,7 @@ def _profile_config(args: argparse.Namespace) -> Path:
     config = str(args.target)
     if args.target.suffix not in ('.py', '.json', '.yaml', '.yml'):
         raise UsageError(f'{config} is neither a config file nor a work dir')
-    if stacks.has_engine():
-        from ..stacks.engine import configs
-    if not stacks.has_engine() or configs.is_legacy(config):
+    if is_legacy(args.target):
         raise UsageError(f'{train.advice_for_legacy(config, _LEGACY_HOOKS)}\n\n'
                          'Then run mm-trainhooks report on its work dir.')
     command = TrainingCommand(args.target, [], args.cfg_options)
@@ -63,12 +60,9 @@ def _profile_job(args: argparse.Namespace) -> Path:
         timeout = arguments.duration('--timeout', args.timeout)
     except ValueError as error:
         raise UsageError(error) from None
-    launch, path = running_launch(work_dir), records.profile_path(work_dir)
+    path = records.profile_path(work_dir)
     before = files.read_json(path)
-    try:
-        control.send(work_dir, Request.PROFILE, launch)
-    except OSError as error:
-        raise UsageError(f'the request could not be written: {error}') from None
+    launch = ask(work_dir, Request.PROFILE)
     print('Waiting for the job to time and profile its next steps ...\n', flush=True)
     deadline = time.monotonic() + timeout
     while True:

@@ -12,16 +12,9 @@ from typing import Any
 
 from .. import hooks, stacks
 from ..base.arguments import UsageError
+from .scratch import is_legacy
 
 _HOOKS = {hook.__name__.lower(): hook for hook in hooks.PUBLIC}
-
-
-def add_config_options(parser: argparse.ArgumentParser) -> None:
-    action: Any = 'store'
-    if stacks.has_engine():
-        from ..stacks.engine.configs import DictAction as action  # type: ignore[no-redef]
-    parser.add_argument('--cfg-options', nargs='+', action=action, metavar='KEY=VALUE',
-                        help='override settings of the config')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--auto-scale-lr', action='store_true',
                         help='scale the learning rate with the total batch size')
     parser.add_argument('--ceph', action='store_true', help="use mmdet3d's Ceph back end")
-    add_config_options(parser)
+    action: Any = 'store'
+    if stacks.has_engine():
+        from ..stacks.engine.configs import DictAction as action  # type: ignore[no-redef]
+    parser.add_argument('--cfg-options', nargs='+', action=action, metavar='KEY=VALUE',
+                        help='override settings of the config')
     parser.add_argument('--launcher', choices=['none', 'pytorch', 'slurm', 'mpi'], default='none')
     parser.add_argument('--local_rank', '--local-rank', type=int, default=0)
 
@@ -84,12 +81,10 @@ def run(args: argparse.Namespace) -> int:
     if not os.path.isfile(args.config):
         raise UsageError(f'there is no config file at {args.config}')
     wanted = [hook for text in args.hooks for hook in _parse_hooks(text)]
-    if not stacks.has_engine():
+    if is_legacy(Path(args.config)):
         raise UsageError(advice_for_legacy(args.config, wanted))
     from ..stacks.engine import configs
 
-    if configs.is_legacy(args.config):
-        raise UsageError(advice_for_legacy(args.config, wanted))
     os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
     cfg = configs.load(args.config, args.cfg_options, args.work_dir)
     try:

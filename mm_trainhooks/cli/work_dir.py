@@ -8,7 +8,8 @@ from typing import Any
 
 from ..base.arguments import UsageError
 from ..checkpoints.lock import is_locked
-from ..stopping import status
+from ..stopping import control, status
+from ..stopping.requests import Request
 
 _SILENT_SECONDS = 12 * status.HEARTBEAT_SECONDS
 
@@ -34,10 +35,15 @@ def read_status(work_dir: Path) -> dict[str, Any]:
     return fields
 
 
-def running_launch(work_dir: Path) -> str:
+def ask(work_dir: Path, request: Request) -> str:
+    """Send a request to the running launch, and return its id."""
     fields = read_status(work_dir)
     if fields['state'] != 'running':
         raise UsageError(f'no job is running in {work_dir}: the run is {fields["state"]}')
+    try:
+        control.send(work_dir, request, fields['launch_id'])
+    except OSError as error:
+        raise UsageError(f'the request could not be written: {error}') from None
     return fields['launch_id']
 
 

@@ -33,16 +33,27 @@ def reseed(key: str, cuda: bool = False) -> None:
         torch.cuda.manual_seed(cuda_seed)
 
 
+def generator_states(cuda: bool = False) -> dict[str, Any]:
+    return {'python': random.getstate(), 'numpy': np.random.get_state(),
+            'torch': torch.get_rng_state(), 'cuda': torch.cuda.get_rng_state() if cuda else None}
+
+
+def restore_generators(states: dict[str, Any], cuda: bool = False) -> None:
+    random.setstate(states['python'])
+    np.random.set_state(states['numpy'])
+    torch.set_rng_state(states['torch'])
+    if cuda and states['cuda'] is not None:
+        torch.cuda.set_rng_state(states['cuda'])
+
+
 @contextlib.contextmanager
 def generators_kept() -> Iterator[None]:
     """Leave the CPU generators as they were found."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    states = generator_states()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        restore_generators(states)
 
 
 @dataclass(frozen=True)

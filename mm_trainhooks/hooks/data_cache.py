@@ -8,7 +8,6 @@ from typing import Any, Sequence
 from torch.utils.data import DataLoader
 
 from ..base import arguments, units
-from ..base.patching import Patches
 from ..data import shared_memory
 from ..data.cache import FileCache
 from ..data.cache_filler import LARGEST_FILE, Filler
@@ -116,7 +115,7 @@ class DataCacheOperator(Listener):
     def _serve(self, run: Run) -> None:
         if self._cache is None:
             return
-        backend, patches = run.shared(FileBackend), run.shared(_Attachments).patches
+        backend, patches = run.shared(FileBackend), run.patches
         serve(self._cache, backend, patches)
         for loader in (run.loader, *run.val_loaders):
             if isinstance(loader, DataLoader):
@@ -124,16 +123,8 @@ class DataCacheOperator(Listener):
 
     def on_close(self, run: Run) -> None:
         if self._cache is not None:
-            run.shared(_Attachments).patches.undo()
             self._cache.close()
             self._cache = None
-
-
-class _Attachments:
-    """Shared by all of a run's caches, whose patches lie on top of one another."""
-
-    def __init__(self, run: Run) -> None:
-        self.patches = Patches()
 
 
 def _size(value: Any) -> int:

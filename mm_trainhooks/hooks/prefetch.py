@@ -4,7 +4,6 @@ from typing import Iterator
 
 from ..base import arguments
 from ..base.devices import on_accelerator
-from ..base.patching import Patches
 from ..data.device_copy import CudaCopier
 from ..data.feed import Fetched
 from ..data.prefetch import Prefetcher
@@ -30,7 +29,6 @@ class PrefetchHook(Listener):
 class _Prefetching(Listener):
     def __init__(self, run: Run) -> None:
         self.depth = 0
-        self._patches = Patches()
         self._copier: CudaCopier | None = None
         self._prefetcher: Prefetcher | None = None
         run.batches.fresh_workers = True
@@ -47,8 +45,8 @@ class _Prefetching(Listener):
     def _ensure_a_worker(self, run: Run) -> None:
         loader = run.loader
         if not loader.num_workers:
-            self._patches.set(loader, 'num_workers', 1)
-            self._patches.set(loader, 'prefetch_factor', loader.prefetch_factor or 2)
+            run.patches.set(loader, 'num_workers', 1)
+            run.patches.set(loader, 'prefetch_factor', loader.prefetch_factor or 2)
             run.say('PrefetchHook loads samples in one worker process, although num_workers=0: '
                     "a thread would draw from the training step's random generators.")
 
@@ -67,4 +65,3 @@ class _Prefetching(Listener):
 
     def on_close(self, run: Run) -> None:
         self._stop()
-        self._patches.undo()

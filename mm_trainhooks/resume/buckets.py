@@ -17,13 +17,8 @@ from ..run.protocol import Run
 
 
 class BucketWarmup(Listener):
-    def __init__(self) -> None:
-        self._done = False
-
     def on_step_begin(self, run: Run, step: Step) -> None:
-        if self._done:
-            return
-        self._done = True
+        run.unlisten(self)
         wrapper = run.wrapped_model
         if step.position.iter and isinstance(wrapper, DistributedDataParallel) and (
                 not wrapper.find_unused_parameters or getattr(wrapper, 'static_graph', False)):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Callable, Iterable
 
+from ..base import files
 from ..base.arguments import is_url
 from ..base.text import name_some
 from ..checkpoints import format
@@ -42,7 +43,7 @@ def choose(run: Run, settings: Settings) -> Choice:
     read: list[Checkpoint | None] = []
 
     def decide() -> Choice:
-        folders = {settings.folder: [], **run.state.stock_folders()}
+        folders = {settings.folder: [], **run.state.stock_folders}
         if (run.work_dir / format.MODEL_FOLDER).is_dir():
             folders[run.work_dir / format.MODEL_FOLDER] = [format.LAST_MODEL]
         catalog = Catalog(folders)
@@ -61,7 +62,7 @@ def choose(run: Run, settings: Settings) -> Choice:
 
 
 def _as_asked(run: Run, chooser: Chooser, loaded: Checkpoint | None, automatic: bool) -> Choice:
-    asked, path = run.state.requested()
+    asked, path = run.state.requested
     if run.left_off == 'suspended' or (run.left_off and automatic):
         choice = chooser.newest()
         if choice.path is None:
@@ -108,8 +109,8 @@ class Chooser:
         if not self._catalog:
             return Choice(line)
         paths = [str(entry.path) for entry in self._catalog.along(line)]
-        if line.start_path and self._absolute(line.start_path).is_file():
-            paths.append(str(self._absolute(line.start_path)))
+        if line.start_path and (self._work_dir / line.start_path).is_file():
+            paths.append(str(self._work_dir / line.start_path))
         path, checkpoint = self._first_usable(self._catalog, paths)
         return Choice(line, path, 'it is the newest usable checkpoint of this run',
                       checkpoint=checkpoint)
@@ -117,8 +118,9 @@ class Chooser:
     def named(self, given: str) -> Choice:
         """For `--resume PATH`."""
         line = self._catalog.current_line()
-        key = given if is_url(given) else self._relative(given)
-        local = None if is_url(given) else self._absolute(key)
+        key = given if is_url(given) else files.relative(
+            Path(os.path.abspath(os.path.expanduser(given))), self._work_dir)
+        local = None if is_url(given) else self._work_dir / key
         folders = [folder.resolve() for folder in self._catalog.folders]
         if local is not None and (local.resolve() in folders or (
                 local.name in _MOVING_LINKS and local.parent.resolve() in folders)):
@@ -187,11 +189,3 @@ class Chooser:
         raise ResumeError('\n  '.join([
             f'No checkpoint in {where} is usable. To start over, move these files away.',
             *map(str, problems)]))
-
-    def _relative(self, given: str) -> str:
-        """Relative if it lies in the work dir, which may move."""
-        path = Path(os.path.abspath(os.path.expanduser(given)))
-        return str(path.relative_to(self._work_dir) if self._work_dir in path.parents else path)
-
-    def _absolute(self, key: str) -> Path:
-        return self._work_dir / key

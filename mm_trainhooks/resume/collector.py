@@ -42,7 +42,6 @@ class Collector:
              float(group.get('weight_decay') or 0))
             for optimizer in run.optimizers for group in optimizer.param_groups})
         self._drawn = DrawnIndices(run.loader.dataset)
-        self._warned: set[Keys] = set()
 
     def owners(self) -> dict[str, Any]:
         """All that has state of its own on each rank, apart from the cursor."""
@@ -58,11 +57,8 @@ class Collector:
         rank_state.parts_of(self.owners(), refuse)
 
     def _keep_with_warning(self, keys: Keys, value: Any) -> Any:
-        if keys not in self._warned:
-            self._warned.add(keys)
-            self._run.logger.warning(
-                f'{_describe(keys, value)}, which is saved as a pickle: to resume, '
-                f'{TRUST_VARIABLE} must name the work dir.')
+        self._run.warn_once(repr(keys), f'{_describe(keys, value)}, which is saved as a pickle: to '
+                                        f'resume, {TRUST_VARIABLE} must name the work dir.')
         return value
 
     def _unknown_in_stock_part(self, keys: Keys, value: Any) -> Any:

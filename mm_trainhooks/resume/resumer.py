@@ -9,7 +9,6 @@ from torch.utils.data import IterableDataset
 
 from ..base import files
 from ..base.devices import on_accelerator
-from ..base.patching import Patches
 from ..checkpoints.format import KEY, Stamp
 from ..checkpoints.lock import FolderLock
 from ..data.cursor import Cursor
@@ -34,7 +33,6 @@ class Resumer(Listener):
     def __init__(self, run: Run) -> None:
         run.resumes_itself = True
         self._settings = run.shared(Settings)
-        self._patches = Patches()
         self._story = self._resume(run)
         self._old_lr: float | None = None
         self._last_status: dict[str, Any] = {}
@@ -113,12 +111,12 @@ class Resumer(Listener):
             run.batches.seeds = seeds
             if run.resumed and run.ranks.size > 2:
                 run.listen(BucketWarmup())
-            run.shared(Reseeder)
+            run.listen(Reseeder(run, seeds))
         for sampler in cursor.samplers:
             if hasattr(sampler, 'skip_iter_at_epoch_x'):
                 # Skipping is ours now. A project's own hook would skip a second time.
                 sampler.skip_iter_at_epoch_x(0)
-                self._patches.set(sampler, 'skip_iter_at_epoch_x', _ignore_skip)
+                run.patches.set(sampler, 'skip_iter_at_epoch_x', _ignore_skip)
         return cursor
 
     def _say_fresh_start(self, run: Run) -> None:
@@ -197,7 +195,6 @@ class Resumer(Listener):
 
     def on_close(self, run: Run) -> None:
         self._story.close()
-        self._patches.undo()
         while self.locks:
             self.locks.pop().release()
 

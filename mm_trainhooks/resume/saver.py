@@ -2,12 +2,12 @@
 from __future__ import annotations
 
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 import torch
 
-from ..checkpoints.background import BackgroundWriter, Outcome, attempt
 from ..checkpoints.snapshot import Snapshotter
 from ..checkpoints.store import Store
 from ..run.events import Position
@@ -40,8 +40,8 @@ class Saver:
         self._store = Store(settings.folder, settings.keep, run.state.note_latest)
         self._store.damaged = resumer.choice.damaged
         self._snapshotter = Snapshotter()
-        self._writer = BackgroundWriter(self._report)
-        self._stall = 0.0
+        self._writer = ThreadPoolExecutor(1, 'mm_trainhooks-writer')
+        self._write: Future[tuple[Path, float]] | None = None
         self.latest = Path(resumer.choice.path) if run.resumed and resumer.choice.path else None
         self._begun = self._now() if resumer.already_saved else None
         self._durable = self._begun
@@ -60,25 +60,15 @@ class Saver:
 
     def save_in_background(self) -> None:
         if self._begun != self._now():
-            job = self._prepare(self._now(), self._snapshotter.take)
-            if job is not None:
-                self._writer.start(job)
+            self._begin(self._now(), self._snapshotter.take)
 
     def save_now(self, ended: str | None = None) -> None:
         """No rank returns before the file is durable. All raise if it cannot be written."""
         moment = self._now(ended)
         if self._settled() == moment:
             return
-        job = self._prepare(moment, self._snapshotter.take_briefly)
-
-        def write() -> None:
-            assert job is not None
-            outcome = attempt(job)
-            self._report(outcome)
-            if outcome.error is not None and not isinstance(outcome.error, NonFiniteError):
-                raise outcome.error
-
-        self._run.ranks.decide(write)
+        self._begin(moment, self._snapshotter.take_briefly)
+        self._run.ranks.decide(lambda: self._finish(insist=True))
 
     @property
     def began_at_this_iteration(self) -> bool:
@@ -89,40 +79,47 @@ class Saver:
         return durable is not None and durable.position.iter == self._run.position.iter
 
     def _settled(self) -> _Moment | None:
-        self._writer.wait()
+        self._finish()
         return self._run.ranks.share(self._durable)
 
-    def _prepare(self, moment: _Moment,
-                 snapshot: Callable[[Checkpoint], Checkpoint]) -> Callable[[], Any] | None:
-        run = self._run
+    def _begin(self, moment: _Moment, snapshot: Callable[[Checkpoint], Checkpoint]) -> None:
+        run, line = self._run, self._collector.line
         run.enter_phase('saving')
-        self._writer.wait()
+        self._finish()
         started = time.monotonic()
         self._begun = moment
         live = self._collector.collect(moment.ended)
-        checkpoint = None if live is None else snapshot(live)
-        self._stall = time.monotonic() - started
-        if checkpoint is None:
-            return None
-        line = self._collector.line
         spare = run.work_dir / line.start_path if line.start_path else None
-        return lambda: (moment, self._store.save(self._collector.finish(checkpoint),
-                                                 moment.position, line, spare))
 
-    def _report(self, outcome: Outcome) -> None:
-        if outcome.error is None:
-            self._durable, self.latest = outcome.result
-            self._run.say(f'Saved {self.latest} in {self._stall + outcome.seconds:.2f}s.')
-            self._saved(self.latest, self._stall + outcome.seconds, None)
+        def write(checkpoint: Checkpoint) -> tuple[Path, float]:
+            path = self._store.save(self._collector.finish(checkpoint), moment.position, line,
+                                    spare)
+            return path, time.monotonic() - started
+
+        if live is not None:
+            self._write = self._writer.submit(write, snapshot(live))
+
+    def _finish(self, insist: bool = False) -> None:
+        """Wait for the write under way, and report on it, in the training thread."""
+        if self._write is None or self._begun is None:
             return
-        assert self._begun is not None
-        message = f'The checkpoint at {self._begun.position} was not saved: {outcome.error}'
+        error, write, self._write = self._write.exception(), self._write, None
+        if error is None:
+            self._durable, (self.latest, seconds) = self._begun, write.result()
+            self._run.say(f'Saved {self.latest} in {seconds:.2f}s.')
+            self._saved(self.latest, seconds, None)
+            return
+        message = f'The checkpoint at {self._begun.position} was not saved: {error}'
         self._run.logger.error('%s. %s.', message, f'The run would resume from {self.latest}'
                                if self.latest else 'The run has no checkpoint of ours yet')
         self._saved(None, 0, message)
+        if insist and not isinstance(error, NonFiniteError):
+            raise error
 
     def poll(self) -> None:
-        self._writer.poll()
+        if self._write is not None and self._write.done():
+            self._finish()
 
     def close(self) -> None:
-        self._writer.close()
+        with self._writer:
+            self._finish()

@@ -15,7 +15,6 @@ from typing import Any, Callable, Iterator, NoReturn
 from torch.utils.data import DataLoader
 
 from ..base import known_classes as known
-from ..base.patching import Patches
 from . import Suspended, UnsupportedError
 from .batches import LoaderIterator
 from .events import Listener, Position, Step
@@ -34,13 +33,10 @@ class Paused(BaseException):
 
 
 class Driver(Run):
-    runner: Any
-
     def __init__(self, work_dir: Path, logger: logging.Logger, by_epoch: bool,
                  loop_name: str) -> None:
         super().__init__(work_dir, logger, by_epoch)
         self.left_off = getattr(self.runner, _LEFT_OFF, None)
-        self.patches = Patches()
         self.stage: str | None = None  # whose hooks are running
         self.started = self.ended = self.closed = self.paused = False
         self.pause_after_step = False
@@ -53,12 +49,7 @@ class Driver(Run):
     # What a stack adds.
 
     @abstractmethod
-    def _counters(self) -> tuple[int, int]:
-        """The stack's own iteration and epoch."""
-
-    @abstractmethod
-    def _start_epoch_of(self, hook: Any, epoch: int) -> None:
-        """Call the hook as at the start of that epoch, and put the counters back."""
+    def _set_counters(self, iteration: int, epoch: int) -> None: ...
 
     @abstractmethod
     def _validate_now(self) -> None:
@@ -96,7 +87,7 @@ class Driver(Run):
         self.emit('on_start')
 
     def _take_position(self) -> None:
-        iteration, epoch = self._counters()
+        iteration, epoch = self.runner.iter, self.runner.epoch
         self.position = Position(iteration, epoch, 0 if self.by_epoch else iteration)
 
     def replay_missed_switches(self) -> None:
@@ -104,7 +95,12 @@ class Driver(Run):
             for find_epoch in known.entries(known.SWITCHES[self.stack], hook):
                 epoch = find_epoch(hook, self.max_epochs or 0)
                 if 0 <= epoch < self.position.epoch:
-                    self._start_epoch_of(hook, epoch)
+                    self._set_counters(self.position.iter, epoch)
+                    hook.before_train_epoch(self.runner)
+                    self._sync_counters()
+
+    def _sync_counters(self) -> None:
+        self._set_counters(self.position.iter, self.position.epoch)
 
     def refuse(self, reason: str) -> NoReturn:
         raise UnsupportedError(f'mm_trainhooks cannot follow {self._loop_name}: {reason}.')
@@ -154,7 +150,7 @@ class Driver(Run):
             for feed in self.batches.feeds.values():
                 cleanup.callback(feed.detach)
 
-    def _flush_streams(self) -> None:
+    def flush_logs(self) -> None:
         for stream in (*self.logger.handlers, sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
@@ -208,8 +204,8 @@ class Driver(Run):
         if self.resumes_itself:
             if self.step is None:
                 self.refuse('it trains on a batch that it did not just take from its loader')
-            if self._counters()[0] != self.position.iter:
-                self.refuse(f'it counts {self._counters()[0]} iterations where '
+            if self.runner.iter != self.position.iter:
+                self.refuse(f'it counts {self.runner.iter} iterations where '
                             f'{self.position.iter} were trained')
         step = self.step = self.step or Step(self.position)
         step.batch = batch

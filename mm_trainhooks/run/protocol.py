@@ -9,6 +9,7 @@ from typing import Any, Callable, NoReturn, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
+from ..base.patching import Patches, class_names
 from ..base.ranks import Ranks
 from .batches import Batches
 from .events import Handlers, Listener, Position, Step
@@ -21,6 +22,7 @@ class Run(ABC):
     """One launch of a training run, on one rank."""
 
     stack: str  # 'mmengine' or 'mmcv'
+    runner: Any
     state: StackState
 
     def __init__(self, work_dir: Path, logger: logging.Logger, by_epoch: bool) -> None:
@@ -38,6 +40,8 @@ class Run(ABC):
         self.cancelled = False
         self.nothing_to_do = False
         self.batches = Batches()
+        self.patches = Patches()  # undone when the run closes
+        self._said: set[str] = set()
         # Whether we, and not the stack, choose the checkpoint and keep the position.
         self.resumes_itself = False
         # If set, supplies what is loaded for `load_from`.
@@ -59,10 +63,6 @@ class Run(ABC):
 
     @property
     @abstractmethod
-    def wrapped_model(self) -> torch.nn.Module: ...
-
-    @property
-    @abstractmethod
     def optimizers(self) -> list[torch.optim.Optimizer]: ...
 
     @property
@@ -73,11 +73,6 @@ class Run(ABC):
     @abstractmethod
     def val_loaders(self) -> list[Any]:
         """Not all of them need be DataLoaders."""
-
-    @property
-    @abstractmethod
-    def hooks(self) -> list[Any]:
-        """All of the runner's hooks, ours or not."""
 
     @property
     @abstractmethod
@@ -106,14 +101,6 @@ class Run(ABC):
     def gradients_pending(self) -> bool:
         """Gradients have been accumulated and not yet applied."""
 
-    @property
-    @abstractmethod
-    def should_stop(self) -> bool: ...
-
-    @property
-    @abstractmethod
-    def tells_sampler_the_epoch(self) -> bool: ...
-
     @abstractmethod
     def read_checkpoint(self, path: str, verify: bool = True) -> Checkpoint:
         """Read a file or a URL to the CPU, running no code."""
@@ -137,6 +124,24 @@ class Run(ABC):
     def flush_logs(self) -> None: ...
 
     # What all stacks share.
+
+    @property
+    def wrapped_model(self) -> torch.nn.Module:
+        return self.runner.model
+
+    @property
+    def hooks(self) -> list[Any]:
+        """All of the runner's hooks, ours or not."""
+        return self.runner.hooks
+
+    @property
+    def should_stop(self) -> bool:
+        return bool(getattr(self.runner, 'should_stop', False))
+
+    @property
+    def tells_sampler_the_epoch(self) -> bool:
+        return not self.by_epoch or any('DistSamplerSeedHook' in class_names(hook)
+                                        for hook in self.hooks)
 
     @property
     def device(self) -> torch.device:
@@ -186,3 +191,9 @@ class Run(ABC):
 
     def warn(self, message: str) -> None:
         self.say(message, logging.WARNING)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        """Of this rank, from any thread."""
+        if topic not in self._said:
+            self._said.add(topic)
+            self.logger.warning(message)

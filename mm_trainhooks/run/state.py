@@ -22,8 +22,10 @@ class StackState(ABC):
     config_key = 'cfg'
     # Config keys whose change overrides the saved learning rates.
     schedule_keys: tuple[str, ...] = ()
-    # Classes beyond tensors and containers that stock checkpoints hold.
-    safe_globals: dict[str, Any] = {}
+    # Whether the user asked the stack to resume, and from which path.
+    requested: tuple[bool, str | None]
+    # Where the stack's own hooks save, with their file name templates.
+    stock_folders: dict[Path, list[str]]
 
     @abstractmethod
     def collect(self) -> Checkpoint:
@@ -38,16 +40,8 @@ class StackState(ABC):
         """The modules whose buffers may differ between ranks."""
 
     @abstractmethod
-    def requested(self) -> tuple[bool, str | None]:
-        """Whether the user asked the stack to resume, and from which path."""
-
-    @abstractmethod
     def already_loaded(self) -> Checkpoint | None:
         """The runner's present state, if it is past iteration 0 before training begins."""
-
-    @abstractmethod
-    def stock_folders(self) -> dict[Path, list[str]]:
-        """Where the stack's own hooks save, with their file name templates."""
 
     @abstractmethod
     def stock_position(self, checkpoint: Checkpoint) -> tuple[Position, int | None]:

@@ -4,6 +4,17 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from ..run.driver import Driver
+from ..run.events import Listener
+from ..run.protocol import Run
+from ..stopping.supervisor import Supervisor
+
+
+class Cancellation(Listener):
+    """What the runners and loops "with cancel" attach. Configs don't name it."""
+
+    def on_setup(self, run: Run) -> None:
+        run.cancellable = True
+        run.shared(Supervisor)
 
 
 class Cancellable:

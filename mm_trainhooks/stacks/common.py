@@ -15,12 +15,12 @@ from ..base.patching import has_state
 from ..checkpoints import reading
 from ..checkpoints.rank_state import Attributes
 from ..run.state import Checkpoint
+from .shared_internals import is_served, serving
 
 
 def _forgotten(owner: Any) -> Attributes | None:
-    names = [name for names in known.entries(known.UNSAVED, owner) for name in names
-             if hasattr(owner, name)]
-    return Attributes(owner, *names) if names else None
+    names = [name for names in known.entries(known.UNSAVED, owner) for name in names]
+    return Attributes(owner, *filter(vars(owner).__contains__, names)) if names else None
 
 
 def stateful(hooks: Iterable[Any], model: torch.nn.Module) -> dict[str, Any]:
@@ -54,8 +54,16 @@ def drop_config(checkpoint: Checkpoint) -> None:
         checkpoint['meta'].pop('config', None)
 
 
-def is_local_file(path: Any) -> bool:
-    return os.path.isfile(os.path.expanduser(path))
+def load_safely(loader_class: Any, read: Callable[[str], Checkpoint], original: Callable[..., Any],
+                filename: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stock loading fails on its own checkpoints from torch 2.6, and runs their code before."""
+    path = os.fspath(filename)
+    if is_served(loader_class, path) or not os.path.isfile(os.path.expanduser(path)):
+        return original(path, *args, **kwargs)
+    checkpoint = read(path)
+    drop_config(checkpoint)
+    with serving(loader_class, path, checkpoint):
+        return original(path, *args, **kwargs)
 
 
 def hook_folder(out_dir: Any, work_dir: Path) -> Path | None:
@@ -65,15 +73,16 @@ def hook_folder(out_dir: Any, work_dir: Path) -> Path | None:
     return None if is_url(str(out_dir)) else Path(os.path.abspath(out_dir)) / work_dir.name
 
 
-def is_path_key(key: str) -> bool:
-    """Under these keys stock hooks keep absolute paths, of files that they later delete."""
-    return key == 'last_ckpt' or key.startswith('best_ckpt')
+def by_folder(work_dir: Path, templates: list[tuple[Path | None, str]]) -> dict[Path, list[str]]:
+    return {folder: [template for its, template in templates if its == folder]
+            for folder in (work_dir, *dict(templates)) if folder is not None}
 
 
 def relocate_paths(record: dict[str, Any], folder: Path | None) -> None:
-    """Keep only the file names, or put them into `folder`."""
+    """Of files that stock hooks later delete: keep only the names, or put them into `folder`."""
     for key, value in record.items():
-        if is_path_key(key) and isinstance(value, str) and not is_url(value):
+        if key.startswith(('last_ckpt', 'best_ckpt')) and isinstance(value, str) and (
+                not is_url(value)):
             name = os.path.basename(value)
             record[key] = name if folder is None else str(folder / name)
 

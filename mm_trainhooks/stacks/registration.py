@@ -24,6 +24,13 @@ def clash(name: str, theirs: Any) -> str:
             f"mm_trainhooks, write type='{SCOPE}.{name}'.")
 
 
+def report_clashes(root: Any, runner: Any, scope: str | None = None) -> None:
+    for name, ours in root.children[SCOPE].module_dict.items():
+        theirs = root.children.get(scope, root).module_dict.get(name) or root.module_dict.get(name)
+        if theirs not in (None, ours):
+            runner.logger.info(clash(name, theirs))
+
+
 def register(root: Any, classes: Mapping[str, type], log: Callable[[str], None]) -> None:
     """`mm_trainhooks.NAME` is always ours; bare `NAME` only while nobody else wants it."""
     for registry in list(_family(root)):

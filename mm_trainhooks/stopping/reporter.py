@@ -1,14 +1,16 @@
 """Keeps `status.json` true, and listens for requests from `mm-trainhooks`."""
 from __future__ import annotations
 
+import threading
 import time
 from pathlib import Path
 from typing import Any
 
+from ..base import files
 from ..run.protocol import Run
+from . import status
 from .control import ControlThread
 from .requests import Requests
-from .status import Status
 
 
 class Reporter:
@@ -16,13 +18,9 @@ class Reporter:
 
     def __init__(self, run: Run, requests: Requests) -> None:
         self._run = run
-        self._status = Status(run.work_dir)
-        self.fields = self._status.fields
-        # Counted up front, so that a launch that is killed counts too; a save resets it.
-        self.fields['launches_without_progress'] = self.fields.get(
-            'launches_without_progress', 0) + 1
+        self._lock = threading.Lock()  # the heartbeat comes from another thread
+        self.fields = status.of_new_launch(run.work_dir)
         self._began: tuple[float, int] | None = None
-        self._warned = False
         self._control = ControlThread(run.work_dir, self.fields['launch_id'], requests, self.update)
 
     def training_begins(self, checkpoint: Path | None) -> None:
@@ -31,10 +29,7 @@ class Reporter:
                     max_epochs=self._run.max_epochs, world_size=self._run.ranks.size)
 
     def relative(self, path: Path | None) -> str | None:
-        if path is None:
-            return None
-        work_dir = self._run.work_dir
-        return str(path.relative_to(work_dir) if work_dir in path.parents else path)
+        return None if path is None else files.relative(path, self._run.work_dir)
 
     def update(self, **fields: Any) -> None:
         if self._began is not None:
@@ -43,10 +38,12 @@ class Reporter:
             if position.iter > self._began[1]:
                 fields['seconds_per_iter'] = (
                     (time.monotonic() - self._began[0]) / (position.iter - self._began[1]))
-        error = self._status.update(**fields)
-        if error is not None and not self._warned:
-            self._warned = True
-            self._run.logger.warning('status.json could not be written: %s', error)
+        with self._lock:
+            self.fields.update(fields, updated=time.time())
+            try:
+                files.write_json(self._run.work_dir / status.STATUS_NAME, self.fields)
+            except OSError as error:  # a full disk must not end training
+                self._run.warn_once('status', f'status.json could not be written: {error}')
 
     def close(self) -> None:
         self._control.close()

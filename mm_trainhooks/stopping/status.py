@@ -3,7 +3,6 @@ from __future__ import annotations
 
 import os
 import socket
-import threading
 import time
 import uuid
 from pathlib import Path
@@ -14,33 +13,19 @@ from ..base import files
 STATUS_NAME = 'status.json'
 FORMAT = 1
 HEARTBEAT_SECONDS = 5
-_CARRIED = ('closing', 'launches_without_progress', 'save_seconds', 'validation_seconds')
+_CARRIED = ('closing', 'save_seconds', 'validation_seconds')
 
 
 def read(work_dir: Path) -> dict[str, Any]:
     return files.read_json(work_dir / STATUS_NAME)
 
 
-class Status:
-    """Rank 0's. `update` may be called from any thread."""
-
-    def __init__(self, work_dir: Path) -> None:
-        self._path = work_dir / STATUS_NAME
-        self._lock = threading.Lock()
-        self.previous = read(work_dir)
-        self.fields: dict[str, Any] = {
-            'format': FORMAT, 'state': 'running', 'iter': self.previous.get('iter', 0),
-            'reason': None, 'checkpoint': self.previous.get('checkpoint'),
-            'launches': self.previous.get('launches', 0) + 1, 'launch_id': uuid.uuid4().hex,
-            'host': socket.gethostname(), 'pid': os.getpid(), 'started': time.time(),
-            **{key: self.previous[key] for key in _CARRIED if key in self.previous}}
-
-    def update(self, **fields: Any) -> OSError | None:
-        """Returns a failure to write: a full disk must not end training."""
-        with self._lock:
-            self.fields.update(fields, updated=time.time())
-            try:
-                files.write_json(self._path, self.fields)
-            except OSError as error:
-                return error
-        return None
+def of_new_launch(work_dir: Path) -> dict[str, Any]:
+    previous = read(work_dir)
+    return {
+        'format': FORMAT, 'state': 'running', 'iter': previous.get('iter', 0), 'reason': None,
+        'checkpoint': previous.get('checkpoint'), 'launches': previous.get('launches', 0) + 1,
+        'launch_id': uuid.uuid4().hex, 'host': socket.gethostname(), 'pid': os.getpid(),
+        'started': time.time(), **{key: previous[key] for key in _CARRIED if key in previous},
+        # Counted up front, so that a launch that is killed counts too; a save resets it.
+        'launches_without_progress': previous.get('launches_without_progress', 0) + 1}

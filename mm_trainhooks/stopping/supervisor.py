@@ -50,9 +50,6 @@ class Supervisor(Listener):
         self._saved_at = self._clock = time.monotonic()
 
     def on_load(self, run: Run) -> None:
-        self._open_status(run)
-
-    def _open_status(self, run: Run) -> None:
         if self._resumer.locks and self.reporter is None:
             self.reporter = Reporter(run, self.requests)
             self.reporter.fields['locked'] = self._resumer.locks[0].supported
@@ -254,7 +251,7 @@ class Supervisor(Listener):
 
     def on_error(self, run: Run, error: BaseException) -> None:
         self._outcome = {}
-        self._open_status(run)
+        self.on_load(run)  # it may not have come to that
         reason = ('aborted by Ctrl-C' if isinstance(error, KeyboardInterrupt)
                   else f'{type(error).__name__}: {error}'[:2000])
         self._report(state='failed', reason=reason)

@@ -53,7 +53,6 @@ class Recorder(Listener):
         self._request: tuple[int, Totals] | None = None
         self._due = 0.0
         self._writer: threading.Thread | None = None
-        self._warned = False
 
     def on_ready(self, run: Run) -> None:
         self.begin(run, whole=True)
@@ -162,9 +161,7 @@ class Recorder(Listener):
         try:
             records.write(self._path, text)
         except OSError as error:  # a full disk must not end training
-            if not self._warned:
-                self._warned = True
-                self._run.logger.warning('%s could not be written: %s', self._path, error)
+            self._run.warn_once('timing', f'{self._path} could not be written: {error}')
 
     def on_end(self, run: Run) -> None:
         self._launch['state'] = 'finished' if run.complete else 'cancelled'

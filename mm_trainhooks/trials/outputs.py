@@ -19,7 +19,7 @@ _WEIGHT_SUFFIXES = ('.pth', '.pt')  # may be either
 
 def redirect(cfg: Any, work_dir: Path, real_work_dirs: Iterable[str]) -> None:
     # With work_dir='.', every path in the project would count as an output.
-    real = [folder for folder in real_work_dirs if not _is_inside(os.curdir, folder)]
+    real = [folder for folder in real_work_dirs if not files.is_inside(os.curdir, folder)]
     for section in _WRITERS:
         if section in cfg:
             cfg[section] = _redirected(cfg[section], work_dir / 'outputs', real)
@@ -35,7 +35,7 @@ def _redirected(value: Any, scratch: Path, real: list[str], key: Any = None) -> 
         return None
     if isinstance(value, (str, Path)) and (key in _OUTPUT_KEYS or (
             Path(value).suffix != '.py' and key not in _INPUT_KEYS
-            and any(_is_inside(value, folder) for folder in real))):
+            and any(files.is_inside(value, folder) for folder in real))):
         if Path(value).suffix in _WEIGHT_SUFFIXES:
             return str(_copy_of(Path(value).resolve(), scratch))
         scratch.mkdir(parents=True, exist_ok=True)
@@ -49,8 +49,3 @@ def _copy_of(path: Path, scratch: Path) -> Path:
     if path.is_file() and not copy.exists():
         files.copy(path, copy, durable=False)  # not a link, since a hook may rewrite it
     return copy
-
-
-def _is_inside(path: str | Path, folder: str | Path) -> bool:
-    absolute = Path(os.path.realpath(path))
-    return Path(os.path.realpath(folder)) in (absolute, *absolute.parents)

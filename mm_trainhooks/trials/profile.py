@@ -15,16 +15,12 @@ _STEPS_FOR_A_QUEUED_BATCH = 7
 
 
 class Surveyor(Trial):
-    def __init__(self, folder: str, probed: bool) -> None:
-        super().__init__(folder)
-        self._probed = probed
-
     def on_setup(self, run: Run) -> None:
         super().on_setup(run)
         queued = run.loader.num_workers * (run.loader.prefetch_factor or 0)
         spare = run.max_iters - timed_steps(run) - 1 - SURVEY_PROFILED_STEPS
         warmup = max(_WARMUP_STEPS, min(_STEPS_FOR_A_QUEUED_BATCH * queued, spare))
-        run.shared(StepProbe).calls_hook_points |= self._probed
+        run.shared(StepProbe).calls_hook_points |= self.facts['probed']
         run.shared(PhaseClock).warmup = warmup
         run.shared(Recorder)
         self._session = survey(run, warmup)

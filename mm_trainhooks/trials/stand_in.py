@@ -44,7 +44,9 @@ def is_work_dir_flag(flag: str) -> bool:
 def settings(plan: Plan, stack: Any, our_hooks: set[str]) -> dict[str, Any]:
     """`stack` is the `trials` module of the stack that is loading the stand-in."""
     _check_arguments(plan, sys.argv[1:])
-    cfg = stack.load(plan.config, _parse_options(plan.cfg_options, stack.DictAction))
+    loaded = stack.Config.fromfile(plan.config, import_custom_modules=False)
+    loaded.merge_from_dict(_parse_options(plan.cfg_options, stack.DictAction))
+    cfg = loaded.to_dict()
     work_dirs = [*plan.real_work_dirs,
                  cfg.get('work_dir') or os.path.join('work_dirs', Path(plan.config).stem)]
     outputs.redirect(cfg, plan.work_dir, work_dirs)

@@ -40,9 +40,7 @@ class Plan:
         return Path(self.folder, 'outcome.json')
 
     def holds(self, path: str | Path) -> bool:
-        resolved = Path(path).resolve()
-        return any(folder.resolve() in (resolved, *resolved.parents)
-                   for folder in (Path(self.folder), self.work_dir))
+        return files.is_inside(path, self.folder) or files.is_inside(path, self.work_dir)
 
     def refuse(self, reason: str) -> NoReturn:
         files.write_json(self.outcome_path, {'refused': reason})
@@ -63,13 +61,14 @@ class _NoCluster(clusters.Cluster):
 
 
 class Trial(Listener):
-    def __init__(self, folder: str) -> None:
-        self.plan = Plan.read(folder)
+    def __init__(self, folder: str, **facts: bool) -> None:
+        """`facts` are of the user's config, such as `probed`: it turns on users' hook points."""
+        self.plan, self.facts = Plan.read(folder), facts
 
     def on_setup(self, run: Run) -> None:
         clusters.register(_NoCluster)
-        self._keep_inside(run.work_dir, *run.state.stock_folders())
-        path = run.state.requested()[1]
+        self._keep_inside(run.work_dir, *run.state.stock_folders)
+        path = run.state.requested[1]
         if run.position.iter or (path is not None and not self.plan.holds(path)):
             self.plan.refuse('the training command resumes from a checkpoint; give one that '
                              'starts afresh')

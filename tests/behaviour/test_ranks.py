@@ -121,6 +121,7 @@ def torchrun(job, *flags, **changes):
     return agent.returncode, output
 
 
+@pytest.mark.slow
 def test_torchrun_forwards_sigterm_and_restarts(tmp_path):
     job = job_on(2, tmp_path)
     _, output = torchrun(job, at={5: signal_the_agent}, on_rank=0)

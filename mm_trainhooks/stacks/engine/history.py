@@ -9,7 +9,6 @@ from typing import Any, Callable
 import numpy as np
 from mmengine.logging import HistoryBuffer
 
-from ...base.patching import Patches
 from ...run.events import Listener, Step
 from ...run.protocol import Run
 from . import internals
@@ -64,10 +63,9 @@ class FlatHistory(Listener):
     def __init__(self, runner: Any) -> None:
         self._runner = runner
         self._hub = runner.message_hub
-        self._patches = Patches()
 
     def on_start(self, run: Run) -> None:
-        self._patches.wrap(self._hub, 'state_dict', self._short_state_dict)
+        run.patches.wrap(self._hub, 'state_dict', self._short_state_dict)
 
     def on_step_begin(self, run: Run, step: Step) -> None:
         # In place, because hooks may hold on to a buffer. New ones can appear at any time.
@@ -88,7 +86,6 @@ class FlatHistory(Listener):
             scalars.update(whole)
 
     def on_close(self, run: Run) -> None:
-        self._patches.undo()
         for buffer in self._hub.log_scalars.values():
             if type(buffer) is _RoomyBuffer:
                 buffer.__dict__.pop('_room', None)

@@ -6,20 +6,25 @@ from pathlib import Path
 from typing import Any, Callable
 
 import torch
-from mmengine.hooks import CheckpointHook, DistSamplerSeedHook
+from mmengine.hooks import CheckpointHook
 from mmengine.model import is_model_wrapper
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 from torch.utils.data import DataLoader
 
 from ...base.patching import class_names
+from ...data.file_backend import FileBackend
+from ...logs.scalars import ScalarLog
 from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
+from ...run.probe import StepProbe
 from ...run.state import Checkpoint
 from .. import cancellable
 from ..shared_internals import serving
 from . import internals, loaders
+from .file_backend import EngineFileBackend
 from .history import FlatHistory
-from .services import IMPLEMENTATIONS
+from .probe import EngineProbe
+from .scalars import EngineScalarLog
 from .state import Captured, EngineState, read_checkpoint
 
 _SHARDED = {'FullyShardedDataParallel', 'FSDPModule', 'DeepSpeedEngine', 'MMDeepSpeedEngineWrapper'}
@@ -28,7 +33,9 @@ _ATTACHED = '_mm_trainhooks_run'
 
 class EngineRun(Driver):
     stack = 'mmengine'
-    implementations = IMPLEMENTATIONS
+    implementations = {FileBackend: EngineFileBackend, ScalarLog: EngineScalarLog,
+                       StepProbe: EngineProbe}
+    read_checkpoint = staticmethod(read_checkpoint)
     state: EngineState
 
     def __init__(self, runner: Runner) -> None:
@@ -80,10 +87,6 @@ class EngineRun(Driver):
         return model.module if is_model_wrapper(model) else model
 
     @property
-    def wrapped_model(self) -> torch.nn.Module:
-        return self.runner.model
-
-    @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [wrapper.optimizer for wrapper in self._wrappers]
 
@@ -94,10 +97,6 @@ class EngineRun(Driver):
     @property
     def val_loaders(self) -> list[Any]:
         return [getattr(self.runner.val_loop, 'dataloader', None)]
-
-    @property
-    def hooks(self) -> list[Any]:
-        return self.runner.hooks
 
     @property
     def max_iters(self) -> int:
@@ -129,16 +128,7 @@ class EngineRun(Driver):
 
     @property
     def should_stop(self) -> bool:
-        return bool(getattr(self.runner, 'should_stop', False)
-                    or (self.cancellable and self.loop.stop_training))
-
-    @property
-    def tells_sampler_the_epoch(self) -> bool:
-        return not self.by_epoch or any(isinstance(hook, DistSamplerSeedHook)
-                                        for hook in self.hooks)
-
-    def read_checkpoint(self, path: str, verify: bool = True) -> Checkpoint:
-        return read_checkpoint(path, verify)
+        return super().should_stop or bool(self.cancellable and self.loop.stop_training)
 
     def throwaway_backward(self, batch: Any) -> None:
         if len(self._wrappers) > 1:
@@ -152,24 +142,16 @@ class EngineRun(Driver):
                                               model.data_preprocessor(batch, True))
         model.parse_losses(losses)[0].backward()
 
-    def _start_epoch_of(self, hook: Any, epoch: int) -> None:
-        internals.set_counters(self.loop, self.position.iter, epoch)
-        hook.before_train_epoch(self.runner)
-        self._sync_counters()
-
     def flush_logs(self) -> None:
         for backend in internals.vis_backends(self.runner.visualizer):
             if self.ranks.is_main:
                 with contextlib.suppress(Exception):  # the run is saved; exit as promised
                     backend.close()
-        self._flush_streams()
+        super().flush_logs()
 
-    def _counters(self) -> tuple[int, int]:
-        return self.loop.iter, self.loop.epoch
-
-    def _sync_counters(self) -> None:
+    def _set_counters(self, iteration: int, epoch: int) -> None:
         self._iter_hidden = False
-        internals.set_counters(self.loop, self.position.iter, self.position.epoch)
+        internals.set_counters(self.loop, iteration, epoch)
 
     def _validate_now(self) -> None:
         if self.runner.val_loop is not None:

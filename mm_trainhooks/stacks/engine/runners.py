@@ -5,8 +5,7 @@ from typing import Any
 
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 
-from ...stopping.cancellation import Cancellation
-from ..cancellable import Cancellable, paused_run
+from ..cancellable import Cancellable, Cancellation, paused_run
 from .hook import EngineHook
 
 
@@ -19,21 +18,19 @@ def _add_hook(runner: Runner, priority: str) -> None:
         runner.register_hook(CancellationHook(), priority)
 
 
-class EpochBasedTrainLoopWithCancel(EpochBasedTrainLoop):
-    """Ends after the iteration in which `stop_training` or `runner.should_stop` is set."""
-
+class _LoopWithCancel:
     def __init__(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
-        super().__init__(runner, *args, **kwargs)
+        super().__init__(runner, *args, **kwargs)  # type: ignore[call-arg]
         # Last, because a loop may be built while the runner is going through its hooks.
         _add_hook(runner, 'LOWEST')
 
 
-class IterBasedTrainLoopWithCancel(IterBasedTrainLoop):
+class EpochBasedTrainLoopWithCancel(_LoopWithCancel, EpochBasedTrainLoop):
     """Ends after the iteration in which `stop_training` or `runner.should_stop` is set."""
 
-    def __init__(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
-        super().__init__(runner, *args, **kwargs)
-        _add_hook(runner, 'LOWEST')
+
+class IterBasedTrainLoopWithCancel(_LoopWithCancel, IterBasedTrainLoop):
+    """Ends after the iteration in which `stop_training` or `runner.should_stop` is set."""
 
 
 class _RunnerWithCancel(Cancellable, Runner):

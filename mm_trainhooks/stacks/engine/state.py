@@ -78,16 +78,9 @@ class EngineState(StackState):
         self._stock_hooks = [(hook, common.hook_folder(hook.out_dir, run.work_dir))
                              for hook in run.hooks if isinstance(hook, CheckpointHook)]
         self.asked, self.path_given = internals.load_request(run.runner)
-
-    def requested(self) -> tuple[bool, str | None]:
-        return self.asked, self.path_given if self.asked else None
-
-    def stock_folders(self) -> dict[Path, list[str]]:
-        folders: dict[Path, list[str]] = {self._run.work_dir: []}
-        for hook, folder in self._stock_hooks:
-            if folder is not None:
-                folders.setdefault(folder, []).append(hook.filename_tmpl)
-        return folders
+        self.requested = self.asked, self.path_given if self.asked else None
+        self.stock_folders = common.by_folder(
+            run.work_dir, [(folder, hook.filename_tmpl) for hook, folder in self._stock_hooks])
 
     def note_latest(self, path: Path) -> None:
         files.write_text(self._run.work_dir / 'last_checkpoint', str(path), durable=True)

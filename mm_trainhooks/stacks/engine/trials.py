@@ -16,13 +16,7 @@ from . import internals
 from .hook import EngineHook
 from .run import EngineRun
 
-__all__ = ['DictAction']
-
-
-def load(path: str, options: dict[str, Any]) -> dict[str, Any]:
-    cfg = Config.fromfile(path, import_custom_modules=False)
-    cfg.merge_from_dict(options)
-    return cfg.to_dict()
+__all__ = ['Config', 'DictAction']
 
 
 def isolate(cfg: dict[str, Any], plan: Plan) -> None:

@@ -6,13 +6,12 @@ from typing import Any, Callable
 
 from mmcv.runner import HOOKS, BaseRunner, CheckpointLoader, Hook
 
-from ... import hooks
 from ...base.patching import Patches, callers
 from ...hooks.checkpoint_loader import CheckpointLoader as WeightLoader
 from ...run import UnsupportedError
 from .. import cancellable, common
-from ..registration import SCOPE, clash
-from ..shared_internals import is_served, serving
+from ..registration import report_clashes
+from ..shared_internals import is_served
 from .launch import Launch
 from .run import LegacyRun
 from .state import read_checkpoint
@@ -54,18 +53,12 @@ class _Attachment:
     def _load_checkpoint(self, original: Callable[..., Any], filename: Any, *args: Any,
                          **kwargs: Any) -> Any:
         path = os.fspath(filename)
-        if is_served(CheckpointLoader, path):
-            return original(path, *args, **kwargs)
-        if not self.running:
+        if not self.running and not is_served(CheckpointLoader, path):
             self._launch.load_from = path
             if any(isinstance(hook, WeightLoader) for hook in self._runner.hooks):
                 return {}  # it is loaded in `run`, under other keys
-        if not common.is_local_file(path):
-            return original(path, *args, **kwargs)
-        checkpoint = read_checkpoint(path)
-        common.drop_config(checkpoint)
-        with serving(CheckpointLoader, path, checkpoint):
-            return original(path, *args, **kwargs)
+        return common.load_safely(CheckpointLoader, read_checkpoint, original, path, *args,
+                                  **kwargs)
 
     def _resume(self, original: Callable[..., Any], checkpoint: Any, *args: Any,
                 **kwargs: Any) -> None:
@@ -82,16 +75,10 @@ class _Attachment:
         try:
             run = cancellable.paused_run(self._runner)
             if run is None:
-                self._report_clashes()
+                report_clashes(HOOKS, self._runner)
                 self._launch.begin(data_loaders, workflow, args, kwargs)
                 run = LegacyRun(self._runner, self._launch)
                 run.open()
             return run.drive(lambda: original(data_loaders, workflow, *args, **kwargs))
         finally:
             self.running = False
-
-    def _report_clashes(self) -> None:
-        for hook in hooks.PUBLIC:
-            theirs = HOOKS.get(hook.__name__)
-            if theirs is not HOOKS.get(f'{SCOPE}.{hook.__name__}'):
-                self._runner.logger.info(clash(hook.__name__, theirs))

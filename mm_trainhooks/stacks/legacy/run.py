@@ -8,32 +8,31 @@ from typing import Any, Callable
 
 import torch
 from mmcv.parallel import is_module_wrapper
-from mmcv.runner import (
-    CheckpointHook,
-    CheckpointLoader,
-    DistSamplerSeedHook,
-    EpochBasedRunner,
-    IterBasedRunner,
-    LoggerHook,
-    OptimizerHook,
-)
+from mmcv.runner import CheckpointLoader, EpochBasedRunner, IterBasedRunner
+from mmcv.runner.hooks import CheckpointHook, LoggerHook, OptimizerHook
 from torch.utils.data import DataLoader
 
 from ...checkpoints import format
+from ...data.file_backend import FileBackend
+from ...logs.scalars import ScalarLog
 from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
 from ...run.events import Position
-from ...run.state import Checkpoint
+from ...run.probe import StepProbe
 from .. import cancellable
 from ..shared_internals import serving
 from . import internals, unfinished
+from .file_backend import LegacyFileBackend
 from .launch import Launch
-from .services import IMPLEMENTATIONS
+from .probe import LegacyProbe
+from .scalars import LegacyScalarLog
 from .state import LegacyState, read_checkpoint
 
 
 class LegacyRun(Driver):
     stack = 'mmcv'
-    implementations = IMPLEMENTATIONS
+    implementations = {FileBackend: LegacyFileBackend, ScalarLog: LegacyScalarLog,
+                       StepProbe: LegacyProbe}
+    read_checkpoint = staticmethod(read_checkpoint)
     state: LegacyState
 
     def __init__(self, runner: Any, launch: Launch) -> None:
@@ -66,10 +65,6 @@ class LegacyRun(Driver):
         return model.module if is_module_wrapper(model) else model
 
     @property
-    def wrapped_model(self) -> torch.nn.Module:
-        return self.runner.model
-
-    @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
         optimizer = self.runner.optimizer
         if isinstance(optimizer, dict):
@@ -84,10 +79,6 @@ class LegacyRun(Driver):
     def val_loaders(self) -> list[Any]:
         return [*(loader for loader, _ in self.launch.flows('val')),
                 *(getattr(hook, 'dataloader', None) for hook in self.evaluators)]
-
-    @property
-    def hooks(self) -> list[Any]:
-        return self.runner.hooks
 
     @property
     def max_iters(self) -> int:
@@ -115,18 +106,6 @@ class LegacyRun(Driver):
         return any(self.position.iter % hook.cumulative_iters for hook in self._accumulators
                    ) and self.position.iter != self.max_iters
 
-    @property
-    def should_stop(self) -> bool:
-        return bool(getattr(self.runner, 'should_stop', False))
-
-    @property
-    def tells_sampler_the_epoch(self) -> bool:
-        return not self.by_epoch or any(isinstance(hook, DistSamplerSeedHook)
-                                        for hook in self.hooks)
-
-    def read_checkpoint(self, path: str, verify: bool = True) -> Checkpoint:
-        return read_checkpoint(path, verify)
-
     def throwaway_backward(self, batch: Any) -> None:
         if not any(isinstance(hook, OptimizerHook) for hook in self.hooks):
             self.warn('Not bit-exact: this model steps its own optimizer, so the first step on '
@@ -134,24 +113,19 @@ class LegacyRun(Driver):
             return
         self.runner.model.train_step(batch, self.runner.optimizer)['loss'].backward()
 
-    def _start_epoch_of(self, hook: Any, epoch: int) -> None:
-        self.runner.data_loader = self.loader
-        internals.set_counters(self.runner, epoch=epoch)
-        hook.before_train_epoch(self.runner)
-        self._sync_counters()
-
     def flush_logs(self) -> None:
         for hook in self.hooks:
             if isinstance(hook, LoggerHook):
                 with contextlib.suppress(Exception):  # the run is saved; exit as promised
                     hook.after_run(self.runner)
-        self._flush_streams()
+        super().flush_logs()
 
-    def _counters(self) -> tuple[int, int]:
-        return self.runner.iter, self.runner.epoch
+    def _set_counters(self, iteration: int, epoch: int) -> None:
+        internals.set_counters(self.runner, iteration, epoch)
 
-    def _sync_counters(self) -> None:
-        internals.set_counters(self.runner, self.position.iter, self.position.epoch)
+    def replay_missed_switches(self) -> None:
+        self.runner.data_loader = self.loader
+        super().replay_missed_switches()
 
     def drive(self, stock_run: Callable[[], Any]) -> Any:
         try:

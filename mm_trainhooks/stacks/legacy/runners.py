@@ -7,8 +7,7 @@ import torch
 from mmcv.runner import RUNNERS, EpochBasedRunner, IterBasedRunner, IterLoader
 
 from ...base.patching import callers
-from ...stopping.cancellation import Cancellation
-from ..cancellable import Cancellable
+from ..cancellable import Cancellable, Cancellation
 from . import internals
 from .hook import LegacyHook
 

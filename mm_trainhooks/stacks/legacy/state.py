@@ -52,17 +52,9 @@ class LegacyState(StackState):
         self._best_folder = next((common.hook_folder(hook.out_dir, run.work_dir)
                                   for hook in evaluators if getattr(hook, 'out_dir', None)),
                                  run.work_dir)
-
-    def requested(self) -> tuple[bool, str | None]:
-        path = self._launch.resume_from
-        return path is not None, path
-
-    def stock_folders(self) -> dict[Path, list[str]]:
-        folders: dict[Path, list[str]] = {self._run.work_dir: []}
-        for hook, folder in self._stock_hooks:
-            if folder is not None:
-                folders.setdefault(folder, []).append(hook.args.get('filename_tmpl', ''))
-        return folders
+        self.requested = launch.resume_from is not None, launch.resume_from
+        self.stock_folders = common.by_folder(run.work_dir, [
+            (folder, hook.args.get('filename_tmpl', '')) for hook, folder in self._stock_hooks])
 
     def note_latest(self, path: Path) -> None:
         """`latest.pth` is the stock hook's, since stock `resume` needs files from between epochs.

@@ -2,7 +2,6 @@
 from __future__ import annotations
 
 import bisect
-import os
 import time
 import warnings
 from pathlib import Path
@@ -41,7 +40,6 @@ class Turns:
         self.holder: object | None = None
         self.unfinished: set[Any] = set()  # of sessions
         self._run = run
-        self._warned = False
 
     @property
     def free(self) -> bool:
@@ -51,8 +49,7 @@ class Turns:
         if not self.free:
             return False
         self.holder = user
-        if not self._warned:
-            self._warned = True
+        if self._run.ranks.is_main:
             self._warn_of_limits()
         return True
 
@@ -63,7 +60,8 @@ class Turns:
             problem = 'can crash when its profiler runs on several ranks'
         else:
             return
-        self._run.warn(
+        self._run.warn_once(
+            'profiler',
             f'torch {torch.__version__} {problem}. Profiles come from the older autograd profiler: '
             'they show no GPU kernels, and TensorBoard cannot open their traces. For full profiles '
             'install torch 1.13 or later from pytorch.org.')
@@ -152,9 +150,5 @@ class Capture:
 
     def export(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = files.partial_name(path)
-        try:
+        with files.renaming(path) as partial:
             self._profile.export_chrome_trace(str(partial))
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)

@@ -18,11 +18,10 @@ from ...base.devices import on_accelerator
 from ...base.patching import Patches
 from ...base.text import name_some
 from ...checkpoints import objects, rank_state
-from ...checkpoints.debug_file import restore_generators
 from ...checkpoints.weights import Mismatch, buffer_slots, nonfinite
 from ...data.datasets import DrawnIndices, forget_object_cursors
 from ...data.pipelines import transforms
-from ...data.seeding import SeededBatch, reseed
+from ...data.seeding import SeededBatch, reseed, restore_generators
 from ...run import ResumeError, taps
 from ...run.events import Position
 from ...run.protocol import Run
@@ -48,11 +47,6 @@ class _Attempt:
 
 
 class Replayer(Trial, ABC):
-    def __init__(self, folder: str, probed: bool) -> None:
-        """`probed` says that the failed run had a hook that turns on users' hook points."""
-        super().__init__(folder)
-        self._probed = probed
-
     @abstractmethod
     def begin_epoch(self, run: Any) -> None:
         """Bring the runner and its hooks to the epoch of `run.position`."""
@@ -75,7 +69,7 @@ class Replayer(Trial, ABC):
         self._infinite_by_design = set(nonfinite(run.model.state_dict()))
         self._initial_buffers = {name: buffer.clone() for name, buffer in run.model.named_buffers()
                                  if has_values(buffer)}
-        self._probe = ReplayProbe(run) if self._probed else None
+        self._probe = ReplayProbe(run) if self.facts['probed'] else None
         lines: list[str] = []
         for number, path in enumerate(self.plan.details['files']):
             try:

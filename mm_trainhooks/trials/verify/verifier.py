@@ -12,19 +12,14 @@ from .step_trace import StepTrace
 
 
 class Verifier(Trial):
-    def __init__(self, folder: str, compiled: bool, had_hook: bool) -> None:
-        super().__init__(folder)
-        self._compiled = compiled
-        self._had_hook = had_hook
-
     def on_setup(self, run: Run) -> None:
         super().on_setup(run)
         # Tracing would break up torch.compile's graphs, and so verify another model.
-        run.listen(StepTrace(Path(self.plan.folder), follow_calls=not self._compiled))
+        run.listen(StepTrace(Path(self.plan.folder), follow_calls=not self.facts['compiled']))
 
     def on_ready(self, run: Run) -> None:
         self._iterations = min(self.plan.details['iterations'], run.max_iters)
-        self.report(run, iterations=self._iterations, had_hook=self._had_hook,
+        self.report(run, iterations=self._iterations, had_hook=self.facts['had_hook'],
                     exact=run.batches.seeds is not None)
 
     def on_step_end(self, run: Run, step: Step) -> None:
