@@ -3,7 +3,7 @@ VENV ?= .venv
 STACKS ?= $(HOME)/.cache/mm_trainhooks/stacks
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint stacks test-stacks bench
+.PHONY: demo test test-slow lint stacks test-stacks test-zoo bench
 
 demo: $(VENV)/.installed
 	$(BIN)/mm-trainhooks demo
@@ -23,6 +23,10 @@ stacks:
 
 test-stacks: $(VENV)/.installed stacks
 	STACKS="$(STACKS)" $(BIN)/python -m pytest -q -n 2 --dist loadgroup tests/stacks/test_*.py
+
+test-zoo:
+	tests/stacks/make-envs "$(STACKS)" zoo
+	"$(STACKS)/zoo/bin/python" -m pytest -q -n 2 tests/zoo/test_*.py
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks

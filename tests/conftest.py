@@ -23,8 +23,8 @@ from harness import STACK  # noqa: E402
 torch.optim.SGD([torch.zeros(1)], lr=1).zero_grad()  # imports torch._dynamo once, not in each job
 gc.freeze()  # or each job's first collection would copy all of this process's pages
 
-# tests/stacks runs only when it is named, and then fails if a stack is missing.
-collect_ignore = ['stacks', 'legacy' if STACK == 'engine' else 'engine']
+# tests/stacks and tests/zoo run only when named, and then fail if a stack is missing.
+collect_ignore = ['stacks', 'zoo', 'legacy' if STACK == 'engine' else 'engine']
 
 
 def pytest_runtest_setup(item):
