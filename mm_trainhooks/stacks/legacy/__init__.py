@@ -3,14 +3,12 @@ from __future__ import annotations
 
 import logging
 
-from mmcv.runner import HOOKS, RUNNERS
-from mmcv.runner.builder import RUNNER_BUILDERS
-
 from ... import hooks
 from ...data.samplers import PUBLIC as SAMPLERS
 from ..registration import adapt, register
 from . import runners
 from .hook import LegacyHook
+from .parts import HOOKS, RUNNER_BUILDERS, RUNNERS
 
 PUBLIC: dict[str, type] = {sampler.__name__: sampler for sampler in SAMPLERS}
 
@@ -22,5 +20,6 @@ for _registry, _classes in (
     register(_registry, _named, logging.getLogger('mm_trainhooks').warning)
     PUBLIC.update(_named)
 
-register(RUNNER_BUILDERS, {'WithCancel': runners.WithCancel},
-         logging.getLogger('mm_trainhooks').warning)
+if RUNNER_BUILDERS is not None:
+    register(RUNNER_BUILDERS, {'WithCancel': runners.WithCancel},
+             logging.getLogger('mm_trainhooks').warning)

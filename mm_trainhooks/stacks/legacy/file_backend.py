@@ -3,9 +3,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmcv import FileClient
-
 from ...data.file_backend import FileBackend
+from .parts import FileClient
 
 
 class LegacyFileBackend(FileBackend):

@@ -1,10 +1,9 @@
 """The base that makes one of our hooks an MMCV 1.x hook."""
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any, Callable
-
-from mmcv.runner import HOOKS, BaseRunner, CheckpointLoader, Hook
 
 from ...base.patching import Patches, callers
 from ...hooks.checkpoint_loader import CheckpointLoader as WeightLoader
@@ -13,6 +12,7 @@ from .. import cancellable, common
 from ..registration import report_clashes
 from ..shared_internals import is_served
 from .launch import Launch
+from .parts import HOOKS, BaseRunner, CheckpointLoader, Hook, with_served_files
 from .run import LegacyRun
 from .state import read_checkpoint
 
@@ -57,8 +57,8 @@ class _Attachment:
             self._launch.load_from = path
             if any(isinstance(hook, WeightLoader) for hook in self._runner.hooks):
                 return {}  # it is loaded in `run`, under other keys
-        return common.load_safely(CheckpointLoader, read_checkpoint, original, path, *args,
-                                  **kwargs)
+        load = functools.partial(with_served_files, original)
+        return common.load_safely(CheckpointLoader, read_checkpoint, load, path, *args, **kwargs)
 
     def _resume(self, original: Callable[..., Any], checkpoint: Any, *args: Any,
                 **kwargs: Any) -> None:

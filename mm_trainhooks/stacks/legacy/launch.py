@@ -5,11 +5,10 @@ import contextlib
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
-from mmcv.runner import BaseRunner, IterBasedRunner
-
 from ...checkpoints.reading import read_meta
 from ...run import ResumeError
 from . import internals
+from .parts import BaseRunner, IterBasedRunner
 
 
 class Launch:

@@ -3,12 +3,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmcv.runner import OptimizerHook
 from torch.optim import Optimizer
 
 from ...run.events import Step
 from ...run.probe import StepProbe, scaler_of
 from ...run.protocol import Run
+from .forward import calls_train_step
+from .parts import OptimizerHook
 
 
 class LegacyProbe(StepProbe):
@@ -19,9 +20,10 @@ class LegacyProbe(StepProbe):
         run = self._run
         hooks = [hook for hook in run.hooks if isinstance(hook, OptimizerHook)]
         self._stock = bool(hooks) and hasattr(run.model, '_parse_losses')
-        self._tap(run.model, 'train_step', self._train_step_begins, lambda _: self._enter('step'))
+        entry = 'train_step' if calls_train_step(run.runner) else 'forward'
+        self._tap(run.model, entry, self._train_step_begins, lambda _: self._enter('step'))
         if run.wrapped_model is not run.model:
-            self._tap(run.wrapped_model, 'train_step', self._transfer_begins)
+            self._tap(run.wrapped_model, entry, self._transfer_begins)
         self._tap(run.model, '_parse_losses', self._parsing_begins, self._parsing_ends)
         for hook in hooks:
             self._attach_to(hook)

@@ -4,12 +4,12 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 import torch
-from mmcv.runner import RUNNERS, EpochBasedRunner, IterBasedRunner, IterLoader
 
 from ...base.patching import callers
 from ..cancellable import Cancellable, Cancellation
 from . import internals
 from .hook import LegacyHook
+from .parts import RUNNERS, EpochBasedRunner, IterBasedRunner, IterLoader
 
 _KEEP_THE_NAME = (
     "Trainers choose the sampler and the evaluation interval by the name 'IterBasedRunner', so "

@@ -3,9 +3,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmcv import Config, DictAction
-from mmcv.runner import HOOKS
-
 from ...trials.replay.replayer import Replayer
 from ...trials.stand_in import TRIAL_HOOK
 from ...trials.trial import Plan
@@ -13,6 +10,7 @@ from ...trials.verify.verifier import Verifier
 from ..registration import adapt
 from . import internals
 from .hook import LegacyHook
+from .parts import HOOKS, Config, DictAction
 from .run import LegacyRun
 
 __all__ = ['Config', 'DictAction']
