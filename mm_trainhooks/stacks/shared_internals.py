@@ -2,33 +2,41 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from typing import Any, Callable, Iterator
 
 from ..base.patching import Patches
 from ..run.state import Checkpoint
 
 
+class _Served:
+    __name__ = 'load_from_local'  # the stacks log a part of it
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Checkpoint:
+        return self._checkpoint
+
+
 def is_served(loader_class: Any, path: str) -> bool:
-    return f'{re.escape(path)}$' in loader_class._schemes
+    return isinstance(loader_class._get_checkpoint_loader(path), _Served)
 
 
 @contextlib.contextmanager
 def serving(loader_class: Any, path: str, checkpoint: Checkpoint) -> Iterator[None]:
     """In here, the stack's `CheckpointLoader` returns `checkpoint` for `path`.
 
-    That way the runner's own loading code runs, and never sees the file. A scheme can be added
-    in public, but not removed.
+    That way the runner's own loading code runs, and never sees the file. A public scheme would
+    not do: it cannot be removed, and is a prefix in mmcv 1.4.0 but a pattern in later versions.
     """
-    def load_from_local(*args: Any, **kwargs: Any) -> Checkpoint:
-        return checkpoint
-
-    schemes = loader_class._schemes
-    loader_class._schemes = type(schemes)({f'{re.escape(path)}$': load_from_local, **schemes})
+    stock = vars(loader_class)['_get_checkpoint_loader']
+    find = loader_class._get_checkpoint_loader
+    loader_class._get_checkpoint_loader = staticmethod(
+        lambda asked: _Served(checkpoint) if asked == path else find(asked))
     try:
         yield
     finally:
-        loader_class._schemes = schemes
+        loader_class._get_checkpoint_loader = stock
 
 
 def wrap_registration(registry: Any, wrapper: Callable[..., None]) -> None:

@@ -1,4 +1,5 @@
 """The toy job on MMCV 1.x, put together in the order of mmdet's `train_detector`."""
+import collections
 import copy
 import functools
 import logging
@@ -30,6 +31,22 @@ except ImportError:
 for module in (mmcv.runner.epoch_based_runner, mmcv.runner.iter_based_runner):
     # The stock runners sleep for 2 s in every epoch.
     module.time = types.SimpleNamespace(sleep=lambda seconds: None, time=time.time)
+
+
+_batches = collections.deque(maxlen=1)
+
+
+def _noting_batch(train_step):
+    def step(self, batch, *args, **kwargs):
+        _batches.append(batch)
+        return train_step(self, batch, *args, **kwargs)
+    return step
+
+
+# Its runners have no `data_batch`. We don't give them one, since the package must do without.
+HIDES_BATCH = mmcv.__version__ == '1.4.0'
+for wrapper in (MMDataParallel, MMDistributedDataParallel) if HIDES_BATCH else ():
+    wrapper.train_step = _noting_batch(wrapper.train_step)
 
 
 def _collate(samples, batch_size):
@@ -77,7 +94,8 @@ class Recorder(Hook):
         self.options, self.counter = options, counter
 
     def after_train_iter(self, runner):
-        toy.record_step(runner, runner.data_batch, runner.inner_iter, runner.optimizer,
+        batch = _batches[0] if HIDES_BATCH else runner.data_batch
+        toy.record_step(runner, batch, runner.inner_iter, runner.optimizer,
                         runner.outputs['loss'].detach(), self.counter)
         toy.act(self.options, runner.iter + 1, runner)
 

@@ -95,7 +95,7 @@ class Capture:
             torch.cuda.synchronize(self._device)  # or earlier kernels would show in the trace
         with warnings.catch_warnings():
             warnings.filterwarnings('ignore', '.*Profiler clears events')
-            self._profile.start()
+            self._profile.__enter__()  # torch 1.9 has no start or stop
         self._running = True
 
     def label(self, phase: str | None) -> None:
@@ -113,7 +113,7 @@ class Capture:
             self.label(None)
             self._let_collectives_end()
             try:
-                self._profile.stop()
+                self._profile.__exit__(None, None, None)
             except UnicodeDecodeError:  # before 2.4, events are parsed here
                 raise StacksLostError from None
             except RuntimeError as error:

@@ -18,7 +18,7 @@ class OldProfiler:
         self._steps = 0
         self._label: Any = None
 
-    def start(self) -> None:
+    def __enter__(self) -> None:
         if self._steps == self._warmup:
             self._profile.__enter__()
         if self._steps >= self._warmup:
@@ -28,9 +28,9 @@ class OldProfiler:
         if self._label is not None:
             self._label.__exit__(None, None, None)
         self._steps += 1
-        self.start()
+        self.__enter__()
 
-    def stop(self) -> None:
+    def __exit__(self, *_: Any) -> None:
         if self._label is not None:
             self._label.__exit__(None, None, None)
             self._profile.__exit__(None, None, None)
