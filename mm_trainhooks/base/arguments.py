@@ -1,13 +1,14 @@
 """Checks for what users write in configs. Each error gives the name, the value and a fix."""
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import os
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 _UNITS = {
     name: seconds
@@ -18,6 +19,8 @@ _UNITS = {
 _NUMBER = r'(\d+(?:\.\d*)?|\.\d+)'
 _AMOUNT = re.compile(_NUMBER + r'\s*([a-z]+)[\s,]*')
 _CLOCK = re.compile(r'(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)')
+_FLAGS = {word: truth for truth, words in ((True, 'true yes on 1'), (False, 'false no off 0'))
+          for word in words.split()}
 _URL = re.compile(r'([\w-]+:)?[a-zA-Z][\w+.-]+://')
 
 
@@ -29,9 +32,15 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
+def unquoted(value: Any) -> Any:
+    """The number that a string spells, as from a shell variable or from YAML; else `value`."""
+    for kind in (int, float) if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError):
+            return kind(value)
+    return value
+
+
 def _parse_seconds(text: str) -> float | None:
-    if re.fullmatch(_NUMBER, text):
-        return float(text)
     clock = _CLOCK.fullmatch(text)
     if clock:
         return float(sum(int(part or 0) * unit
@@ -47,7 +56,7 @@ def duration(name: str, value: Any, examples: str = "'15m', '3h50m' or '03:50:00
     seconds = None
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
-    elif _is_number(value):
+    elif _is_number(unquoted(value)):
         seconds = float(value)
     elif isinstance(value, str):
         text = value.strip().lower()
@@ -64,6 +73,27 @@ def duration(name: str, value: Any, examples: str = "'15m', '3h50m' or '03:50:00
     return seconds
 
 
+class Period(NamedTuple):
+    iterations: int | None = None
+    seconds: float | None = None
+    remark: str | None = None  # for the log, if the value may have been meant otherwise
+
+
+def period(name: str, value: Any) -> Period:
+    """An int counts iterations; anything else is a duration, or None for never."""
+    number = unquoted(value)
+    if value is None:
+        return Period()
+    if isinstance(number, numbers.Integral):
+        return Period(iterations=whole_number(name, value))
+    seconds = duration(name, value, "'15m' or 500")
+    if not (_is_number(number) and seconds.is_integer()):
+        return Period(seconds=seconds)
+    return Period(seconds=seconds, remark=(
+        f'{name}={value!r} is a float, so it counts seconds. Write {seconds:.0f} for iterations, '
+        f"or '{seconds:.0f}s' for seconds."))
+
+
 def describe_duration(seconds: float) -> str:
     if seconds < 60:
         return f'{seconds:.3g}s'
@@ -74,17 +104,19 @@ def describe_duration(seconds: float) -> str:
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
-    whole = _is_number(value) and math.isfinite(value) and value == int(value)
-    if not whole or value < least or (most is not None and value > most):
+    number = unquoted(value)
+    whole = _is_number(number) and math.isfinite(number) and number == int(number)
+    if not whole or number < least or (most is not None and number > most):
         span = f'{least} or more' if most is None else f'from {least} to {most}'
         raise ValueError(f'{name}={value!r} is not allowed; give a whole number, {span}')
-    return int(value)
+    return int(number)
 
 
 def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise ValueError(f'{name}={value!r} is not a flag; write True or False, without quotes')
-    return bool(value)
+    truth = _FLAGS.get(value.strip().lower()) if isinstance(value, str) else value
+    if truth not in (True, False):
+        raise ValueError(f'{name}={value!r} is not a flag; write True or False')
+    return bool(truth)
 
 
 def choice(name: str, value: Any, options: Sequence[str]) -> str:

@@ -24,7 +24,7 @@ def test_durations_read_as_people_type_them(text, seconds):
     ('AutoResumeHook', dict(time_limit=float('nan')), 'longer than zero'),
     ('AutoResumeHook', dict(keep=0), '1 or more'),
     ('AutoResumeHook', dict(interval=2.5), 'whole number'),
-    ('AutoResumeHook', dict(exact='False'), 'without quotes'),
+    ('AutoResumeHook', dict(exact='maybe'), 'True or False'),
     ('AutoResumeHook', dict(exit_code=256), 'from 0 to 255'),
     ('AutoResumeHook', dict(out_dir='s3://bucket/run'), 'local or mounted'),
     ('AutoResumeHook', dict(out_dir=__file__), 'give a folder'),
