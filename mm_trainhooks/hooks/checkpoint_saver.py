@@ -7,21 +7,13 @@ from typing import Any
 from ..base import arguments, files
 from ..checkpoints import store
 from ..checkpoints.format import LAST_MODEL, MODEL_FOLDER
+from ..checkpoints.lock import check_folder
+from ..checkpoints.metric_rule import rule_for
 from ..checkpoints.snapshot import on_cpu
 from ..resume.collector import NonFiniteError
 from ..resume.resumer import Resumer
 from ..run.events import Listener
 from ..run.protocol import Run
-
-_RULE_HINTS = {'less': ('loss', 'err', 'mse', 'mae', 'mate', 'mase', 'maoe', 'mave', 'maae'),
-               'greater': ('acc', 'top', 'ap', 'ar@', 'auc', 'precision', 'recall', 'dice', 'iou',
-                           'nds', 'f1', 'psnr')}
-
-
-def _rule_for(metric: str) -> str | None:
-    name = metric.rpartition('/')[2].lower()
-    return next((rule for rule, hints in _RULE_HINTS.items()
-                 if any(hint in name for hint in hints)), None)
 
 
 class CheckpointSaver(Listener):
@@ -42,7 +34,7 @@ class CheckpointSaver(Listener):
                           else arguments.whole_number('save_freq', save_freq))
         self.metric = None if metric is None else arguments.text('metric', metric, 'accuracy')
         self.rule = None if rule is None else arguments.choice('rule', rule, ('greater', 'less'))
-        if self.metric is not None and self.rule is None and _rule_for(self.metric) is None:
+        if self.metric is not None and self.rule is None and rule_for(self.metric) is None:
             raise ValueError(f"metric={metric!r} doesn't say whether more is better; add "
                              "rule='greater' or rule='less'")
         self._state: dict[str, Any] = {'best_score': None, 'owed': [], 'rounds': 0}
@@ -58,6 +50,7 @@ class CheckpointSaver(Listener):
         run.shared(Resumer)
 
     def on_start(self, run: Run) -> None:
+        run.ranks.decide(lambda: check_folder(run.work_dir))
         if run.ranks.is_main:
             files.remove_partials(run.work_dir / MODEL_FOLDER)
 
@@ -95,7 +88,7 @@ class CheckpointSaver(Listener):
             return None, (f'metric={self.metric!r} names {len(names)} of the validation results; '
                           f'use one of {", ".join(scores)}')
         name = str(names[0])
-        rule, score, best = self.rule or _rule_for(name), scores[name], self._state['best_score']
+        rule, score, best = self.rule or rule_for(name), scores[name], self._state['best_score']
         if rule is None:
             run.warn(f'CheckpointSaver keeps no best model: set metric and rule, because '
                      f"{name!r} doesn't say whether more is better.")
@@ -103,7 +96,7 @@ class CheckpointSaver(Listener):
         if math.isnan(score) or not (
                 best is None or (score > best if rule == 'greater' else score < best)):
             return None, None
-        run.say(f'Best {name} so far: {score:.6g}.')
+        run.say(f'Best {name} so far: {score:.6g} ({rule} is better).')
         return score, None
 
     def on_safe_point(self, run: Run, between_steps: bool) -> None:
