@@ -41,6 +41,8 @@ def show(work_dir: Path, out: Path | None = None, since_request: bool = False) -
             out.write_text(html, 'utf-8', 'surrogateescape')  # a rename would destroy /dev/stdout
         else:
             files.write_text(path, html)
+    except BrokenPipeError:
+        return  # the page went to a reader that has seen enough
     except OSError as error:
         print(text)
         raise UsageError(f'{path} could not be written ({error.strerror}); choose another place '

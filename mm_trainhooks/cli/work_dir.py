@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..base.arguments import UsageError
-from ..checkpoints.lock import is_locked
+from ..checkpoints.lock import SILENT_SECONDS, is_locked
 from ..stopping import control, status
 from ..stopping.requests import Request
-
-_SILENT_SECONDS = 12 * status.HEARTBEAT_SECONDS
 
 
 def _is_alive(work_dir: Path, fields: dict[str, Any]) -> bool:
@@ -19,7 +17,7 @@ def _is_alive(work_dir: Path, fields: dict[str, Any]) -> bool:
         return True
     # Some file systems have no locks, or show them only on the node that holds them.
     unlocked_for_sure = fields.get('host') == socket.gethostname() and fields.get('locked')
-    return not unlocked_for_sure and time.time() - fields.get('updated', 0) < _SILENT_SECONDS
+    return not unlocked_for_sure and time.time() - fields.get('updated', 0) < SILENT_SECONDS
 
 
 def read_status(work_dir: Path) -> dict[str, Any]:
@@ -27,11 +25,18 @@ def read_status(work_dir: Path) -> dict[str, Any]:
     if not work_dir.is_dir():
         raise UsageError(f'{work_dir} is not a folder; give the work dir of a run')
     fields = status.read(work_dir)
+    if 'state' not in fields and (work_dir / status.STATUS_NAME).exists():
+        raise UsageError(f'{work_dir / status.STATUS_NAME} is damaged or cannot be read. The '
+                         'checkpoints do not depend on it, and the job writes it anew')
     if 'state' not in fields:
         raise UsageError(f'{work_dir} has no {status.STATUS_NAME}: no run with AutoResumeHook or '
                          'a runner with cancel has started there')
+    fields = {'iter': 0, 'epoch': 0, 'launch_id': '', **fields}
     if fields['state'] == 'running' and not _is_alive(work_dir, fields):
-        fields.update(state='failed', reason='the process is gone: it was killed, or its node died')
+        gone = 'the process is gone' + (status.if_disk_is_full(work_dir)
+                                        or ': it was killed, or its node died')
+        fields.update(status.first_failure(work_dir, fields['launch_id'])
+                      or {'state': 'failed', 'reason': gone})
     return fields
 
 

@@ -12,6 +12,8 @@ from typing import Callable, Iterator
 
 from torch.utils.data import DataLoader
 
+from ..base import streams
+from ..base.patching import Patches
 from ..base.process import STOP_SIGNALS
 
 
@@ -24,6 +26,7 @@ class _ShieldedInit:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        streams.outlive_reader(Patches(), any_error=True)
         threading.Thread(target=self._exit_with_trainer, args=(os.getppid(),), daemon=True).start()
         if self.user_init is not None:
             self.user_init(worker_id)

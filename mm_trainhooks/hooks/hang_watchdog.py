@@ -1,11 +1,12 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 import uuid
 from typing import Any
 
-from ..base import arguments, files
+from ..base import arguments
 from ..hangs.report import HangReport
 from ..hangs.watchdog import Progress, Watchdog
 from ..run.events import Listener, Step
@@ -83,8 +84,10 @@ def _conclude(run: Run, report: HangReport, progress: Progress, verdict: str) ->
     supervisor = run.find(Supervisor)
     if supervisor is not None:
         fields = status.read(run.work_dir)
-        requeued = supervisor.link.requeue(fields.get('checkpoint'),
-                                           fields.get('launches_without_progress', 0))
-        files.write_json(run.work_dir / status.STATUS_NAME, {
-            **fields, 'state': 'failed', 'iter': progress.iteration, 'reason': reason,
-            'requeued': requeued})
+        outcome = {'requeued': False}
+        # `mm-trainhooks run` starts the job again inside its allocation, which is quicker.
+        if not os.environ.get('MM_TRAINHOOKS_RUN') and not fields.get('asked_to_stop'):
+            outcome = supervisor.link.requeue(fields.get('checkpoint'),
+                                              fields.get('launches_without_progress', 0))
+        status.write(run.work_dir, {**fields, **outcome, 'state': 'failed',
+                                    'iter': progress.iteration, 'reason': reason})

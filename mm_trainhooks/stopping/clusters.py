@@ -8,6 +8,10 @@ class RequeueError(RuntimeError):
     """The job will not be run again; the message says why."""
 
 
+class UnreachableError(RequeueError):
+    """The scheduler cannot be asked from here. Whoever started the job may still be able to."""
+
+
 class Cluster(ABC):
     name: str
 
@@ -17,7 +21,14 @@ class Cluster(ABC):
         """Called on every rank when training starts."""
 
     def end_time(self) -> float | None:
-        """When the scheduler will end this launch, as a Unix time. Rank 0 only."""
+        """When the scheduler will end this launch, as a Unix time. Rank 0 only.
+
+        Infinity if never. None if that is not known, and then the last answer stands.
+        """
+        return None
+
+    def check(self) -> None:
+        """Raise RequeueError if it is clear from the start that `requeue` will. Rank 0 only."""
         return None
 
     def wants_stop(self) -> bool:

@@ -13,7 +13,8 @@ from .status import HEARTBEAT_SECONDS
 
 _POLL_SECONDS = 0.25
 _COMMANDS = {Request.PAUSE: 'mm-trainhooks stop', Request.CANCEL: 'mm-trainhooks stop --cancel',
-             Request.PROFILE: 'mm-trainhooks profile'}
+             Request.PROFILE: 'mm-trainhooks profile', Request.INTERRUPT: 'Ctrl-C',
+             Request.PREEMPT: 'a signal to mm-trainhooks run'}
 
 
 def _path(work_dir: Path, request: Request) -> Path:
@@ -29,7 +30,7 @@ class ControlThread:
     """Polls for requests and keeps the heartbeat, so that steps never wait for a file system."""
 
     def __init__(self, work_dir: Path, launch_id: str, requests: Requests,
-                 heartbeat: Callable[[], object]) -> None:
+                 heartbeat: Callable[..., object]) -> None:
         self._work_dir = work_dir
         self._launch_id = launch_id
         self._requests = requests
@@ -50,6 +51,9 @@ class ControlThread:
                         path.unlink()
                     if message.get('launch_id') == self._launch_id:
                         self._requests.add(request, command)
+                        if request in (Request.PAUSE, Request.CANCEL):
+                            # Even if the job now hangs or is killed, nobody is to restart it.
+                            self._heartbeat(asked_to_stop=True)
             if time.monotonic() - last_beat >= HEARTBEAT_SECONDS:
                 last_beat = time.monotonic()
                 self._heartbeat()

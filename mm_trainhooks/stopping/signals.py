@@ -1,38 +1,53 @@
-"""Turns signals into requests."""
+"""Turns signals into requests, and outlives what else they end: a `tee`, a terminal."""
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import signal
 import threading
 import time
 from typing import Any
 
+from ..base import streams
+from ..base.patching import Patches
 from ..base.process import STOP_SIGNALS
 from .requests import Request, Requests
 
 _SECOND_CTRL_C_SECONDS = 1
 _LINGER_SECONDS = 10
+_CTRL_C_NOTICE = b'\nSaving, then stopping. Press Ctrl-C again to abort without saving.\n'
 
 
 class SignalTrap:
     def __init__(self, requests: Requests) -> None:
         self._requests = requests
         self._previous: dict[int, Any] = {}
+        self._output = Patches()
         self._pid = os.getpid()
         self._first_ctrl_c: float | None = None
         self._linger_until: float | None = None
 
     def install(self) -> bool:
         """False outside the main thread, where Python cannot handle signals."""
+        self._output.undo()
+        streams.outlive_reader(self._output, any_error=True)
         if threading.current_thread() is not threading.main_thread():
             return False
         for number in STOP_SIGNALS:
-            if number not in self._previous:
+            nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if number not in self._previous and not nohup:
                 self._previous[number] = signal.signal(number, self._handle) or signal.SIG_DFL
         return True
 
+    @property
+    def names(self) -> list[str]:
+        """Of the signals that are handled, apart from Ctrl-C."""
+        return [signal.Signals(number).name for number in self._previous if number != signal.SIGINT]
+
     def uninstall(self) -> None:
+        if self._linger_until is None:
+            self._output.undo()
         for number in list(self._previous):
             if self._linger_until is None or number == signal.SIGINT:
                 self._restore(number)
@@ -67,6 +82,7 @@ class SignalTrap:
         elif self._first_ctrl_c is None:
             self._first_ctrl_c = now
             self._requests.add(Request.INTERRUPT, 'Ctrl-C')
-            os.write(2, b'\nSaving, then stopping. Press Ctrl-C again to abort without saving.\n')
+            with contextlib.suppress(OSError):
+                os.write(2, _CTRL_C_NOTICE)
         elif now - self._first_ctrl_c >= _SECOND_CTRL_C_SECONDS:
             raise KeyboardInterrupt

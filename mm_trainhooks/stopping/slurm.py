@@ -1,32 +1,46 @@
 """Slurm, through `scontrol`."""
 from __future__ import annotations
 
+import functools
+import math
 import os
 import re
+import shutil
 import signal
 import subprocess
+import time
 
 from ..base.process import STOP_SIGNALS
-from .clusters import Cluster, RequeueError
+from . import sessions
+from .clusters import Cluster, RequeueError, UnreachableError
 
 _TIMEOUT_SECONDS = 20
+_GLANCE_SECONDS = 4  # for a question that is asked when little time is left
+_PAUSES_SECONDS = (0.5, 2)  # between attempts to requeue
 _FIELD = re.compile(r'(?:^|\s)(JobState|Reason|Requeue|Restarts|BatchFlag|EndTime|TimeLimit)=(\S*)')
 
 
-def _scontrol(*words: str) -> str:
+def _scontrol(*words: str, timeout: float = _TIMEOUT_SECONDS) -> str:
     # Slurm signals every process of a job, often twice. A child inherits blocked signals.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         done = subprocess.run(['scontrol', *words], capture_output=True, text=True,
-                              errors='replace', stdin=subprocess.DEVNULL, timeout=_TIMEOUT_SECONDS,
+                              errors='replace', stdin=subprocess.DEVNULL, timeout=timeout,
                               env={**os.environ, 'SLURM_TIME_FORMAT': '%s'})
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise RequeueError(f'scontrol could not be run: {error}') from error
+        raise UnreachableError(f'scontrol could not be run: {error}') from error
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if done.returncode:
-        raise RequeueError(f'scontrol {" ".join(words)} failed: {done.stderr.strip()}')
+        raise UnreachableError(f'scontrol {" ".join(words)} failed: {done.stderr.strip()}')
     return done.stdout
+
+
+def _check_job(job: dict[str, str]) -> None:
+    if job.get('BatchFlag') == '0':
+        raise RequeueError('only jobs submitted with sbatch can be requeued')
+    if job.get('Requeue') == '0':
+        raise RequeueError('the job was submitted with --no-requeue')
 
 
 class Slurm(Cluster):
@@ -34,6 +48,8 @@ class Slurm(Cluster):
         self._job = job
         self.name = f'Slurm job {job}'
         self._restarts = int(os.environ.get('SLURM_RESTART_COUNT') or 0)
+        self._pid = os.getpid()
+        self._shown: dict[str, str] = {}
 
     @classmethod
     def detect(cls) -> Slurm | None:
@@ -43,29 +59,55 @@ class Slurm(Cluster):
             return cls(f'{env["SLURM_ARRAY_JOB_ID"]}_{env["SLURM_ARRAY_TASK_ID"]}')
         return cls(env['SLURM_JOB_ID']) if env.get('SLURM_JOB_ID') else None
 
-    def _show(self) -> dict[str, str]:
+    def _show(self, timeout: float = _TIMEOUT_SECONDS) -> dict[str, str]:
+        text = _scontrol('show', 'job', self._job, timeout=timeout)
         # Reversed, so that the first of each wins: a job's comment or command comes later.
-        return dict(reversed(_FIELD.findall(_scontrol('show', 'job', self._job))))
+        self._shown = dict(reversed(_FIELD.findall(text)))
+        return self._shown
 
     def end_time(self) -> float | None:
         try:
-            job = self._show()
-            end = '' if job.get('TimeLimit') == 'UNLIMITED' else job.get('EndTime', '')
-        except RequeueError:
-            end = os.environ.get('SLURM_JOB_END_TIME', '')  # Slurm 23.02 and later
-        return float(end) if end.isdigit() else None
+            job = self._show(_GLANCE_SECONDS if self._shown else _TIMEOUT_SECONDS)
+        except UnreachableError:
+            # Slurm 23.02 and later set this, and don't change it when the job is extended.
+            job = {} if self._shown else {'EndTime': os.environ.get('SLURM_JOB_END_TIME', '')}
+        if job.get('TimeLimit') == 'UNLIMITED':
+            return math.inf
+        return float(job['EndTime']) if job.get('EndTime', '').isdigit() else None
+
+    @functools.cached_property
+    def _session(self) -> str | None:
+        """Kept from the start, since the shell may be closed while the trainer lives on."""
+        return sessions.started_from(self._pid, f'SLURM_JOB_ID={os.environ.get("SLURM_JOB_ID")}')
+
+    def _check_place(self) -> None:
+        if self._session:
+            raise RequeueError(f'the trainer was started from {self._session} inside the job, '
+                               'and a requeue would end that session')
+        if not shutil.which('scontrol'):
+            raise UnreachableError('there is no scontrol here, as in most containers')
+
+    def check(self) -> None:
+        self._check_place()
+        _check_job(self._shown)
 
     def _requeued(self, job: dict[str, str]) -> bool:
         return int(job.get('Restarts') or 0) > self._restarts
 
     def requeue(self, checkpoint: str | None) -> None:
+        self._check_place()
+        for pause in _PAUSES_SECONDS:
+            try:
+                return self._requeue_once()
+            except UnreachableError:  # the controller is busiest when many jobs end at once
+                time.sleep(pause)
+        return self._requeue_once()
+
+    def _requeue_once(self) -> None:
         job = self._show()
         if self._requeued(job):
-            return  # by a preemption, or by hand
-        if job.get('BatchFlag') == '0':
-            raise RequeueError('only jobs submitted with sbatch can be requeued')
-        if job.get('Requeue') == '0':
-            raise RequeueError('the job was submitted with --no-requeue')
+            return  # by a preemption, by hand, or by an attempt whose answer was lost
+        _check_job(job)
         # A plain requeue revives a job that its owner cancelled. "Incomplete" doesn't, but it
         # also leaves out a job that timed out, and it succeeds whether or not it did anything.
         timed_out = job.get('Reason') == 'TimeLimit' or job.get('JobState') == 'TIMEOUT'

@@ -1,10 +1,11 @@
 """`status.json`: what became of a run. torchrun hides exit codes, so scripts read this."""
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import socket
 import time
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,74 @@ STATUS_NAME = 'status.json'
 FORMAT = 1
 HEARTBEAT_SECONDS = 5
 _CARRIED = ('closing', 'save_seconds', 'validation_seconds')
+_KINDS: dict[str, Any] = {name: kind for kind, names in (
+    ((str,), 'state reason checkpoint save_error launch_id host'),
+    ((int,), 'iter epoch inner_iter max_iters max_epochs launches launches_without_progress pid '
+             'world_size'),
+    ((int, float), 'started updated deadline save_seconds validation_seconds seconds_per_iter'),
+    ((bool,), 'closing locked requeued wants_requeue relaunch asked_to_stop'))
+    for name in names.split()}
+_MAY_BE_NULL = ('reason', 'checkpoint', 'save_error', 'max_epochs', 'deadline')
+_LARGEST_NUMBER = 2 ** 63
+_FULL_BELOW_BYTES = 1 << 20
+_BLOCK_BYTES = 4096
+
+
+def _is_sound(name: str, value: Any) -> bool:
+    if name not in _KINDS or (value is None and name in _MAY_BE_NULL):
+        return True
+    return type(value) in _KINDS[name] and (isinstance(value, str) or 0 <= value < _LARGEST_NUMBER)
 
 
 def read(work_dir: Path) -> dict[str, Any]:
-    return files.read_json(work_dir / STATUS_NAME)
+    """A field that is damaged is left out: the file only reports, and must never stop a run."""
+    return {name: value for name, value in files.read_json(work_dir / STATUS_NAME).items()
+            if _is_sound(name, value)}
 
 
-def of_new_launch(work_dir: Path) -> dict[str, Any]:
+def write(work_dir: Path, fields: dict[str, Any]) -> None:
+    """On a full disk there is no room for a new file, but the old one's block can be reused."""
+    path = work_dir / STATUS_NAME
+    try:
+        files.write_json(path, fields)
+    except OSError:
+        if not path.exists():
+            raise
+        text, longest = json.dumps(fields), _BLOCK_BYTES
+        while len(text) > _BLOCK_BYTES and longest > 100:
+            longest //= 2
+            text = json.dumps({name: value[:longest] if name in ('reason', 'save_error') and value
+                               else value for name, value in fields.items()})
+        with open(path, 'r+b', buffering=0) as file:
+            files.write_all(file, text.encode().ljust(path.stat().st_size))
+
+
+def if_disk_is_full(work_dir: Path) -> str:
+    """A clause to add to a reason: a full disk shows as all sorts of errors, or as none."""
+    with contextlib.suppress(OSError):
+        disk = os.statvfs(work_dir)
+        if (disk.f_blocks and disk.f_bavail * disk.f_frsize < _FULL_BELOW_BYTES) or (
+                disk.f_files and not disk.f_favail):
+            return '; the disk that holds the work dir is full'
+    return ''
+
+
+def failure_path(work_dir: Path, launch_id: str) -> Path:
+    return work_dir / f'.mm_trainhooks.failure.{launch_id}'
+
+
+def first_failure(work_dir: Path, launch_id: str) -> dict[str, Any]:
+    """The fields that say how the first rank to fail did, if one of several has."""
+    reason = files.read_json(failure_path(work_dir, launch_id)).get('reason')
+    return {'state': 'failed', 'reason': str(reason)} if reason else {}
+
+
+def of_new_launch(work_dir: Path, launch_id: str) -> dict[str, Any]:
     previous = read(work_dir)
     return {
         'format': FORMAT, 'state': 'running', 'iter': previous.get('iter', 0), 'reason': None,
         'checkpoint': previous.get('checkpoint'), 'launches': previous.get('launches', 0) + 1,
-        'launch_id': uuid.uuid4().hex, 'host': socket.gethostname(), 'pid': os.getpid(),
+        'launch_id': launch_id, 'host': socket.gethostname(), 'pid': os.getpid(),
         'started': time.time(), **{key: previous[key] for key in _CARRIED if key in previous},
         # Counted up front, so that a launch that is killed counts too; a save resets it.
         'launches_without_progress': previous.get('launches_without_progress', 0) + 1}

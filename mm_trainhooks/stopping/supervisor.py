@@ -3,10 +3,11 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Mapping, NoReturn
 
 from ..base.arguments import describe_duration
 from ..checkpoints.debug_file import CrashRecorder
+from ..checkpoints.lock import FolderInUseError
 from ..resume.resumer import Resumer
 from ..resume.saver import Saver
 from ..resume.settings import Settings
@@ -15,6 +16,7 @@ from ..run.events import Listener, Step
 from ..run.protocol import Run
 from . import status
 from .agreement import Agreement
+from .failures import FirstFailure
 from .reporter import Reporter
 from .requests import SUSPEND, SUSPENSIONS, Request, Requests
 from .scheduler_link import SchedulerLink
@@ -38,6 +40,7 @@ class Supervisor(Listener):
         self.agreed = 0  # bits that all ranks know of, and that nobody has acted on yet
         self.reporter: Reporter | None = None
         self._agreement = Agreement(run.ranks)
+        self._failures = FirstFailure(run)
         self._trap = SignalTrap(self.requests)
         self._outcome: dict[str, Any] = {}
         self._started = False
@@ -51,11 +54,12 @@ class Supervisor(Listener):
 
     def on_load(self, run: Run) -> None:
         if self._resumer.locks and self.reporter is None:
-            self.reporter = Reporter(run, self.requests)
-            self.reporter.fields['locked'] = self._resumer.locks[0].supported
+            self.reporter = Reporter(run, self.requests, self._failures.launch_id,
+                                     self._resumer.locks[0])
+            self._failures.clear_earlier_launches()
 
     @property
-    def _fields(self) -> dict[str, Any]:
+    def _fields(self) -> Mapping[str, Any]:
         return self.reporter.fields if self.reporter else {}
 
     def _report(self, **fields: Any) -> None:
@@ -66,7 +70,8 @@ class Supervisor(Listener):
         self.saver = Saver(run, self._resumer, self._note_save)
         self._started = True
         if self.reporter is not None:
-            self.reporter.fields.setdefault('save_seconds', self.saver.guess_seconds())
+            self.reporter.note(
+                save_seconds=self._fields.get('save_seconds', self.saver.guess_seconds()))
             self.reporter.training_begins(self.saver.latest)
         if run.nothing_to_do:
             self._report(state=self._resumer.ended_before, launches_without_progress=0,
@@ -84,7 +89,7 @@ class Supervisor(Listener):
 
     def _describe(self, signals: bool) -> list[str]:
         settings, seeds = self._settings, self._run.batches.seeds
-        parts = ['saves and exits on SIGTERM, SIGUSR1, SIGUSR2 and Ctrl-C' if signals else
+        parts = [f'saves and exits on {", ".join(self._trap.names)} and Ctrl-C' if signals else
                  'cannot handle signals, because training is not in the main thread']
         if settings.automatic:
             every = (f'every {settings.save_iterations} iterations, ' if settings.save_iterations
@@ -99,7 +104,7 @@ class Supervisor(Listener):
     def _note_save(self, path: Path | None, seconds: float, error: str | None) -> None:
         if self.reporter is not None and path is not None:
             if self._progressed:
-                self.reporter.fields['launches_without_progress'] = 0
+                self.reporter.note(launches_without_progress=0)
             self._report(checkpoint=self.reporter.relative(path), save_seconds=seconds,
                          save_error=None)
         else:
@@ -138,6 +143,9 @@ class Supervisor(Listener):
             self.requests.add(Request.CANCEL, 'should_stop was set')
         if self.reporter is None:
             return
+        for lock in self._resumer.locks:
+            if lock.lost:
+                raise FolderInUseError(f'Another job has taken over {lock.path}, so this one ends.')
         seconds = self._settings.save_seconds
         if self._resumer.stock_file_lacks_state or (
                 seconds is not None and time.monotonic() - self._saved_at >= seconds):
@@ -196,10 +204,10 @@ class Supervisor(Listener):
 
     def _requeue(self) -> bool:
         latest = self.saver.latest
-        requeued = self.link.requeue(None if latest is None else str(latest),
-                                     self._fields.get('launches_without_progress', 0))
-        self._report(requeued=requeued)
-        return requeued
+        outcome = self.link.requeue(None if latest is None else str(latest),
+                                    self._fields.get('launches_without_progress', 0))
+        self._report(**outcome)
+        return outcome['requeued']
 
     def on_validation_begin(self, run: Run) -> None:
         self._validation_began = time.monotonic()
@@ -228,7 +236,7 @@ class Supervisor(Listener):
         self._progressed = True
         self._clock = time.monotonic()
         if self.reporter is not None:
-            self.reporter.fields['validation_seconds'] = self._clock - self._validation_began
+            self.reporter.note(validation_seconds=self._clock - self._validation_began)
 
     def on_end(self, run: Run) -> None:
         self._agreement.finish()
@@ -252,9 +260,8 @@ class Supervisor(Listener):
     def on_error(self, run: Run, error: BaseException) -> None:
         self._outcome = {}
         self.on_load(run)  # it may not have come to that
-        reason = ('aborted by Ctrl-C' if isinstance(error, KeyboardInterrupt)
-                  else f'{type(error).__name__}: {error}'[:2000])
-        self._report(state='failed', reason=reason)
+        if not isinstance(error, FolderInUseError):  # then the folder is not ours to write in
+            self._report(state='failed', reason=self._failures.note(error))
 
     def on_close(self, run: Run) -> None:
         try:

@@ -1,0 +1,64 @@
+"""Finds the first cause of a failed launch. Once a rank is gone, its peers fail too."""
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import uuid
+
+from ..gradients.naming import name_samples
+from ..run.protocol import Run
+from . import status
+
+_LOST_PEER = re.compile(r'Connection (closed|reset) by peer|remote process exited')
+
+
+def _describe(run: Run, error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return 'aborted by Ctrl-C'
+    return f'{type(error).__name__}: {error}'[:2000] + status.if_disk_is_full(run.work_dir)
+
+
+def _place(run: Run) -> str:
+    parts = [f'on rank {run.ranks.rank}'] if run.ranks.size > 1 else []
+    if run.step is not None:
+        parts.append(f'in the step after iteration {run.step.position.iter}')
+        with contextlib.suppress(Exception):  # after a device fault the batch cannot be read
+            parts.append(f'samples: {name_samples(run.step)}')
+    return f' ({", ".join(parts)})' if parts else ''
+
+
+class FirstFailure:
+    """Every rank must construct this. After that they meet in a file, which needs no live peer.
+
+    A rank writes before its connections close, so whoever creates the file failed first. No
+    clocks are compared.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.launch_id = run.ranks.share(uuid.uuid4().hex)
+        self._path = status.failure_path(run.work_dir, self.launch_id)
+
+    def clear_earlier_launches(self) -> None:
+        for path in self._run.work_dir.glob(status.failure_path(self._run.work_dir, '*').name):
+            if path != self._path:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def note(self, error: BaseException) -> str:
+        """This rank fails with `error`. Returns the launch's first failure, with its place."""
+        run = self._run
+        text = _describe(run, error)
+        own = text + _place(run)
+        if run.ranks.size == 1:
+            return own
+        if isinstance(error, RuntimeError) and _LOST_PEER.search(text):
+            own = ('another rank is gone without a word: it was killed, perhaps for want of '
+                   f'memory, or its node died. Rank {run.ranks.rank} saw {text}')
+        with contextlib.suppress(OSError), open(self._path, 'x') as file:
+            json.dump({'reason': own}, file)
+        first = status.first_failure(run.work_dir, self.launch_id).get('reason', own)
+        if run.ranks.is_main and not first.startswith(text):
+            run.logger.error('The first cause: %s', first)
+        return first
