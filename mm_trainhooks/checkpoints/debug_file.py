@@ -5,7 +5,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from ..base.devices import on_accelerator
+from ..base.devices import gpu_or_none
 from ..data.datasets import DrawnIndices
 from ..data.seeding import generator_states
 from ..run import UnsupportedError
@@ -43,12 +43,12 @@ def _packed(batch: Any) -> Any:
 
 class CrashRecorder(Listener):
     def __init__(self, run: Run) -> None:
-        self._cuda = on_accelerator(run.device)
+        self._gpu = gpu_or_none(run.device)
         self._generators: dict[str, Any] | None = None
 
     def on_step_begin(self, run: Run, step: Step) -> None:
         if run.batches.seeds is None:  # then no key says how this step was seeded
-            self._generators = generator_states(self._cuda)
+            self._generators = generator_states(self._gpu)
 
     def on_error(self, run: Run, error: BaseException) -> None:
         if (run.step is None or not isinstance(error, Exception)

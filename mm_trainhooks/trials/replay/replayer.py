@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterator
 import torch
 
 from ...base.contents import digest, has_values, leaves, tensors_in
-from ...base.devices import on_accelerator
+from ...base.devices import gpu_or_none
 from ...base.patching import Patches
 from ...base.text import name_some
 from ...checkpoints import objects, rank_state
@@ -241,11 +241,11 @@ class Replayer(Trial, ABC):
             if scaler is not None and scaler.state_dict():
                 # A scaler finds its scale by overflowing. At 1, an overflow is the model's.
                 scaler.load_state_dict({**scaler.state_dict(), 'scale': 1.0})
-        batch, cuda = _copy(batch), on_accelerator(run.device)
+        batch, gpu = _copy(batch), gpu_or_none(run.device)
         if record['step_key']:
-            reseed(record['step_key'], cuda)
+            reseed(record['step_key'], gpu is not None)
         elif record['generators']:
-            restore_generators(record['generators'], cuda)
+            restore_generators(record['generators'], gpu)
         with self._probe.step(batch) if self._probe else contextlib.nullcontext():
             tracer.start()
             try:
