@@ -70,9 +70,9 @@ def serve_workers(loader: DataLoader, cache: FileCache, backend: FileBackend,
                   patches: Patches) -> None:
     """In the workers that `loader` starts from now on. Harmless if repeated."""
     init = loader.worker_init_fn
-    while isinstance(init, _WorkerInit):
-        if init.cache is cache:
+    while init is not None:  # others of this package wrap it too
+        if isinstance(init, _WorkerInit) and init.cache is cache:
             return
-        init = init.user_init
+        init = getattr(init, 'user_init', None)
     torch_internals.drop_persistent_workers(loader)
     patches.set(loader, 'worker_init_fn', _WorkerInit(cache, backend, loader.worker_init_fn))
