@@ -7,6 +7,7 @@ import pytest
 
 from harness import STACK, Job, loading, toy
 from harness.jobs import wait_for
+from mm_trainhooks.base import memory
 from mm_trainhooks.data import cache_filler, shared_memory
 from mm_trainhooks.hooks import DataCacheOperator, data_cache
 
@@ -227,6 +228,6 @@ def test_a_jobs_memory_limit_bounds_what_is_free(tmp_path, monkeypatch, membersh
     for name, text in {'self/cgroup': membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + '\n')
-    monkeypatch.setattr(shared_memory, '_PROC', tmp_path)
-    monkeypatch.setattr(shared_memory, '_CGROUPS', tmp_path)
+    monkeypatch.setattr(memory, '_PROC', tmp_path)
+    monkeypatch.setattr(memory, '_CGROUPS', tmp_path)
     assert shared_memory.free_bytes() == 4000

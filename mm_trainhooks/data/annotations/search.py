@@ -1,0 +1,97 @@
+"""Finds the large tables that datasets lead to, and every name that each is held under."""
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict, defaultdict, deque
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, Iterable, Iterator
+
+import numpy as np
+
+from ...base.patching import class_names
+from .packing import UnpackableError, pickled_size, records_of
+from .tables import Packed
+
+LEAST_RECORDS = 256
+_LEAST_BYTES = 1 << 20
+_SAMPLE = 16
+_LARGEST_RECORD = 256 << 10  # each read unpickles a whole one
+_MOST_IN_COMMON = 4 << 10  # bytes that records share, and of which each would get a copy
+_TABLES = (list, dict, defaultdict, OrderedDict)
+_LEAVES = (str, bytes, int, float, type(None), np.generic, type, ModuleType, FunctionType,
+           MethodType, Packed)
+# These lead everywhere, and hold no annotations.
+_MACHINERY = {'Module', 'Optimizer', 'DataLoader', 'Logger', 'Registry', 'Runner', 'BaseRunner',
+              'Hook', 'MessageHub', 'Config', 'Dispatcher'}
+
+
+@dataclass
+class Found:
+    name: str
+    table: Any
+    holders: list[tuple[Any, Any]] = field(default_factory=list)  # a container, and a key of it
+    problem: str | None = None  # why it has to stay as it is
+
+
+def _is_large(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return (value.dtype == np.uint8 and value.ndim == 1 and value.size >= _LEAST_BYTES
+                and value.flags.c_contiguous and value.flags.owndata)
+    return type(value) in _TABLES and len(value) >= LEAST_RECORDS
+
+
+def _is_packed_whole(found: Found) -> bool:
+    """Judged by a few records. Otherwise it may be a table of tables, or of datasets."""
+    table = found.table
+    if isinstance(table, np.ndarray):
+        return True
+    sample = list(itertools.islice(records_of(table), 0, None, len(table) // _SAMPLE or 1))
+    try:
+        apart, together = pickled_size(sample), pickled_size([sample])
+    except UnpackableError as error:
+        found.problem = str(error)
+        return False
+    if apart > _LARGEST_RECORD * len(sample) and _is_large(sample[0]):
+        return False
+    if apart - together > _MOST_IN_COMMON * len(sample):
+        found.problem = 'has records that share large objects'
+    elif apart > _LARGEST_RECORD * len(sample):
+        found.problem = 'has records too large to unpack at each read'
+    return found.problem is None
+
+
+def _inside(value: Any, name: str) -> Iterator[tuple[Any, Any, Any, str]]:
+    """(container, key, item, name) of what `value` holds, less what leads nowhere."""
+    kind = type(value)
+    if issubclass(kind, (list, tuple, dict)):
+        for key, item in dict.items(value) if issubclass(kind, dict) else enumerate(value):
+            if not issubclass(type(item), _LEAVES):
+                yield value, key, item, f'{name}[{key!r}]'
+    elif not class_names(value) & _MACHINERY:
+        fields = getattr(value, '__dict__', None)
+        for key, item in fields.items() if type(fields) is dict else ():
+            if not issubclass(type(item), _LEAVES):
+                yield fields, key, item, f'{name}.{key}'
+
+
+def find(datasets: Iterable[Any]) -> list[Found]:
+    """Breadth first, so that each table goes by its shortest name."""
+    queue = deque((dataset, type(dataset).__name__) for dataset in datasets)
+    seen = {id(dataset) for dataset, _ in queue}
+    tables: dict[int, Found] = {}
+    while queue:
+        for holder, key, value, name in _inside(*queue.popleft()):
+            if id(value) not in seen:
+                seen.add(id(value))
+                found = Found(name, value) if _is_large(value) else None
+                whole = found is not None and _is_packed_whole(found)
+                if found is not None and (whole or found.problem):
+                    tables[id(value)] = found
+                if not whole:
+                    queue.append((value, name))
+            if id(value) in tables:
+                tables[id(value)].holders.append((holder, key))
+                if isinstance(holder, tuple):
+                    tables[id(value)].problem = 'is held by a tuple'
+    return list(tables.values())

@@ -1,0 +1,133 @@
+"""Packed lists and dicts behave as the ones that they replace."""
+import copy
+import datetime
+import gc
+import pickle
+import random
+from collections import OrderedDict, defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from harness.loading import cache_blocks
+from mm_trainhooks.base import contents
+from mm_trainhooks.base.ranks import Ranks
+from mm_trainhooks.data.annotations import sharing
+from mm_trainhooks.data.annotations.tables import Packed
+
+COUNT = 300
+
+
+def shared(**tables):
+    holder = SimpleNamespace(**tables)
+    return holder, sharing.share([holder], Ranks())
+
+
+def is_packed(table):
+    return issubclass(type(table), Packed)
+
+
+def outcome(operation, table):
+    try:
+        return operation(table)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        return type(error)
+
+
+READS = [len, list, bool, copy.copy, copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t)),
+         lambda t: t[5], lambda t: t[np.int64(5)], lambda t: t[True], lambda t: t.copy(),
+         lambda t: list(reversed(t)), lambda t: t == t.copy(), lambda t: t != [], lambda t: t.nope,
+         lambda t: (isinstance(t, list), isinstance(t, dict)), lambda t: 7 in t]
+LIST_READS = [lambda t: t[-1], lambda t: t[COUNT + 50], lambda t: t[250:3:-7], lambda t: t['a'],
+              lambda t: t + [1], lambda t: [1] + t, lambda t: t * 2, lambda t: [*t],
+              lambda t: random.Random(0).sample(t, 9), lambda t: np.array(t).shape,
+              lambda t: t.index({'id': 9}), lambda t: t[torch.tensor(4)]]
+LIST_EDITS = [lambda t: t.append({'id': -1}), lambda t: t.pop(), lambda t: t.reverse(),
+              lambda t: t.sort(key=lambda record: record['id'] % 7), random.Random(1).shuffle,
+              lambda t: t.__setitem__(3, {'id': 0}), lambda t: t.__delitem__(slice(2)),
+              lambda t: t.__iadd__([{'id': 1}]) is t]
+DICT_READS = [lambda t: t['é\ud800'], lambda t: t[np.str_('plumless')], lambda t: t['buckeroo'],
+              lambda t: t[5.0], lambda t: t[-1], lambda t: t[-2], lambda t: t[[]], dict,
+              lambda t: t.get(None, 3), lambda t: t.get(2**70), lambda t: list(t.items()),
+              lambda t: list(t.values()), lambda t: t.keys() & {1, 'x'}, lambda t: {**t}]
+DICT_EDITS = [lambda t: t.update(a=1), lambda t: t.pop(5, None), lambda t: t.setdefault('b', 2),
+              lambda t: t.__setitem__(1, 2), lambda t: t.popitem()]
+
+
+def a_dict():
+    # Two pairs of keys with equal hashes: -1 and -2, and two words with one CRC.
+    return {key: [row] for row, key in enumerate(
+        ['é\ud800', 'plumless', 'buckeroo', -1, -2, 2**70, *range(COUNT)])}
+
+
+@pytest.mark.parametrize('plain, reads, edits', [
+    ([{'id': row} for row in range(COUNT)], LIST_READS, LIST_EDITS),
+    (a_dict(), DICT_READS, DICT_EDITS), (OrderedDict(a_dict()), DICT_READS, DICT_EDITS)])
+def test_reads_and_edits_of_the_table_itself(plain, reads, edits):
+    table = shared(table=copy.deepcopy(plain))[0].table
+    assert is_packed(table)
+    for edit in (len, *edits):
+        ours, theirs = table.copy(), copy.deepcopy(plain)
+        assert copy.deepcopy(edit)(ours) == copy.deepcopy(edit)(theirs)
+        for read in (*READS, *reads):
+            assert outcome(read, ours) == outcome(read, theirs)
+    assert table == plain
+
+
+def test_records_come_back_as_they_were_and_fresh():
+    cloud = np.arange(12, dtype='float32').reshape(3, 4)
+    record = dict(
+        arrays=[cloud, cloud.T, cloud[:, ::2], cloud[:0], cloud.astype('>f8'), cloud > 3,
+                np.array(['car', 'é']), np.array(2.5), np.array([{}, None]),
+                np.array(['2020-01-01'], 'datetime64[D]').astype(str)],
+        scalars=[np.float32(0.1), np.float64(0.1), np.uint64(2**63), np.bool_(True), np.str_('a'),
+                 np.float16(0.1), None, b'', 1j],
+        others=(Path('a'), datetime.date(2020, 1, 1), {1}, OrderedDict(a=1)))
+    table = shared(table=[copy.copy(record) for _ in range(COUNT)])[0].table
+    got = table[7]
+    assert is_packed(table) and contents.digests(got) == contents.digests(record)
+    assert got['others'] == record['others']
+    assert list(map(type, got['scalars'])) == list(map(type, record['scalars']))
+    got['arrays'][0] += 1
+    assert (table[7]['arrays'][0] == cloud).all()
+
+
+def test_indexes_of_a_list_hold_no_second_copy():
+    annotations = [{'id': row, 'polygon': [row / 7] * 200} for row in range(2 * COUNT)]
+    by_image = defaultdict(list, {row: annotations[2 * row:2 * row + 2] for row in range(COUNT)})
+    alone = shared(annotations=annotations)[1].node_bytes
+    coco, result = shared(anns={each['id']: each for each in annotations}, by_image=by_image,
+                          dataset={'annotations': annotations})
+    assert len(result.shared) == 3 and result.node_bytes < 1.1 * alone
+    assert coco.anns[9] == annotations[9] and coco.by_image == by_image
+    assert coco.by_image['none'] == [] and 'none' not in coco.by_image
+
+
+def test_tables_of_tables_and_of_datasets_are_packed_one_level_down():
+    frames = [bytes(1000 + row) for row in range(COUNT)]
+    parts = [SimpleNamespace(infos=list(range(COUNT)), code=torch.zeros(1)) for _ in range(COUNT)]
+    holder, _ = shared(scenes=[frames] * COUNT, parts=parts)
+    assert is_packed(holder.scenes[1]) and all(is_packed(part.infos) for part in holder.parts)
+
+
+def test_what_stays_as_it_is():
+    common, held = np.zeros(10**4), list(range(COUNT))
+    tables = dict(tensors=[torch.zeros(1)] * COUNT, functions=[{'f': lambda: 0}] * COUNT,
+                  common=[{'id': row, 'map': common} for row in range(COUNT)],
+                  pairs={(row, row): row for row in range(COUNT)}, held=held, pair=(held, 1),
+                  small=[{}] * 5)
+    holder, result = shared(**tables)
+    assert all(vars(holder)[name] is table for name, table in tables.items())
+    assert not result.shared and len(result.left) == 5
+
+
+def test_the_memory_goes_with_the_last_table():
+    gc.collect()
+    before = cache_blocks()
+    table = shared(table=list(range(COUNT)))[0].table
+    assert len(cache_blocks()) == len(before) + 1
+    del table
+    assert cache_blocks() == before
