@@ -187,7 +187,7 @@ def test_a_profiler_that_fails_does_not_end_training(tmp_path):
         def start(self):
             raise RuntimeError('no CUPTI')
 
-        torch.profiler.profile.start = start
+        torch.profiler.profile.__enter__ = start
 
     job = Job(tmp_path, hooks=[v2(), dict(type='RuntimeProfiler')], **ONE_EPOCH)
     assert job.launch(before=break_profiler).log.count("given up: RuntimeError('no CUPTI')") == 2
