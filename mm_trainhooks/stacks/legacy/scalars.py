@@ -4,10 +4,9 @@ from __future__ import annotations
 import inspect
 from typing import Any, Mapping
 
-from mmcv.runner import LoggerHook, WandbLoggerHook
-
 from ...base.patching import Patches
 from ...logs.scalars import ScalarLog
+from .parts import LoggerHook, WandbLoggerHook
 
 
 def _takes_tags(hook: LoggerHook) -> bool:
