@@ -7,9 +7,6 @@ from pathlib import Path
 from typing import Any, Callable
 
 import torch
-from mmcv.parallel import is_module_wrapper
-from mmcv.runner import CheckpointLoader, EpochBasedRunner, IterBasedRunner
-from mmcv.runner.hooks import CheckpointHook, LoggerHook, OptimizerHook
 from torch.utils.data import DataLoader
 
 from ...checkpoints import format
@@ -22,7 +19,17 @@ from .. import cancellable
 from ..shared_internals import serving
 from . import internals, unfinished
 from .file_backend import LegacyFileBackend
+from .forward import outputs_of
 from .launch import Launch
+from .parts import (
+    CheckpointHook,
+    CheckpointLoader,
+    EpochBasedRunner,
+    IterBasedRunner,
+    LoggerHook,
+    OptimizerHook,
+    is_module_wrapper,
+)
 from .probe import LegacyProbe
 from .scalars import LegacyScalarLog
 from .state import LegacyState, read_checkpoint
@@ -111,7 +118,7 @@ class LegacyRun(Driver):
             self.warn('Not bit-exact: this model steps its own optimizer, so the first step on '
                       'three or more ranks may sum gradients in another order.')
             return
-        self.runner.model.train_step(batch, self.runner.optimizer)['loss'].backward()
+        outputs_of(self.runner, batch)['loss'].backward()
 
     def flush_logs(self) -> None:
         for hook in self.hooks:

@@ -6,9 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-import mmcv
 import torch
-from mmcv.runner import CheckpointHook, load_state_dict
 
 from ...base import files
 from ...base.patching import has_state
@@ -19,10 +17,10 @@ from ...run.driver import Driver
 from ...run.events import Position
 from ...run.state import Checkpoint, StackState
 from .. import common
-from . import internals
+from . import internals, parts
 from .launch import Launch
 
-SAFE_GLOBALS = {f'{mmcv.ConfigDict.__module__}.ConfigDict': mmcv.ConfigDict}
+SAFE_GLOBALS = {f'{parts.ConfigDict.__module__}.ConfigDict': parts.ConfigDict}
 # Of one checkpoint, or of one launch; everything else in `meta` is state that hooks keep there.
 _NOT_STATE = ('epoch', 'iter', 'inner_iter', 'time', 'seed', 'config', 'env_info', 'exp_name',
               'mmcv_version', 'CLASSES', 'PALETTE', format.KEY)
@@ -30,7 +28,7 @@ _NOT_STATE = ('epoch', 'iter', 'inner_iter', 'time', 'seed', 'config', 'env_info
 
 def read_checkpoint(path: str, verify: bool = True) -> Checkpoint:
     return common.read_checkpoint(path, SAFE_GLOBALS, verify,
-                                  lambda url: mmcv.FileClient.infer_client(uri=url).get(url))
+                                  lambda url: parts.FileClient.infer_client(uri=url).get(url))
 
 
 class LegacyState(StackState):
@@ -48,7 +46,7 @@ class LegacyState(StackState):
         self.stock_save_lock = threading.RLock()
         # Read now: in before_run these hooks rewrite their `out_dir`.
         self._stock_hooks = [(hook, common.hook_folder(hook.out_dir, run.work_dir))
-                             for hook in run.hooks if isinstance(hook, CheckpointHook)]
+                             for hook in run.hooks if isinstance(hook, parts.CheckpointHook)]
         self._best_folder = next((common.hook_folder(hook.out_dir, run.work_dir)
                                   for hook in evaluators if getattr(hook, 'out_dir', None)),
                                  run.work_dir)
@@ -92,7 +90,7 @@ class LegacyState(StackState):
             meta.update(hook.args.get('meta') or {})
         meta.update(self._runner.meta or {})
         meta.update(epoch=self._runner.epoch, iter=self._runner.iter, time=time.asctime(),
-                    mmcv_version=mmcv.__version__, hook_msgs=dict(meta.get('hook_msgs', {})))
+                    mmcv_version=parts.VERSION, hook_msgs=dict(meta.get('hook_msgs', {})))
         common.relocate_paths(meta['hook_msgs'], None)
         if getattr(run.model, 'CLASSES', None) is not None:
             meta['CLASSES'] = run.model.CLASSES
@@ -161,7 +159,7 @@ class LegacyState(StackState):
         return new_schedule
 
     def restore_again(self, checkpoint: Checkpoint, optimizer: bool) -> None:
-        load_state_dict(self._run.model, checkpoint['state_dict'], logger=self._run.logger)
+        parts.load_state_dict(self._run.model, checkpoint['state_dict'], logger=self._run.logger)
         for name, each in self._optimizers().items() if optimizer else ():
             each.load_state_dict(checkpoint['optimizer'] if name is None
                                  else checkpoint['optimizer'][name])

@@ -5,12 +5,12 @@ import functools
 from typing import Any
 
 import torch
-from mmcv.runner import Hook
 
 from ...checkpoints.plain import DROP, to_plain
 from ...data.seeding import SeededBatch
 from ...run.driver import Driver
 from . import internals
+from .parts import Hook
 
 
 def describe(run: Driver, evaluator: int) -> dict[str, Any]:
