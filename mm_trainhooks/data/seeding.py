@@ -30,20 +30,21 @@ def reseed(key: str, cuda: bool = False) -> None:
     # torch.manual_seed would also visit every device, at 25 times the cost.
     torch.default_generator.manual_seed(torch_seed)
     if cuda:
-        torch.cuda.manual_seed(cuda_seed)
+        # The model need not be on the current device: `--gpu-id 1` moves it and selects nothing.
+        torch.cuda.manual_seed_all(cuda_seed)
 
 
-def generator_states(cuda: bool = False) -> dict[str, Any]:
+def generator_states(gpu: torch.device | None = None) -> dict[str, Any]:
     return {'python': random.getstate(), 'numpy': np.random.get_state(),
-            'torch': torch.get_rng_state(), 'cuda': torch.cuda.get_rng_state() if cuda else None}
+            'torch': torch.get_rng_state(), 'cuda': torch.cuda.get_rng_state(gpu) if gpu else None}
 
 
-def restore_generators(states: dict[str, Any], cuda: bool = False) -> None:
+def restore_generators(states: dict[str, Any], gpu: torch.device | None = None) -> None:
     random.setstate(states['python'])
     np.random.set_state(states['numpy'])
     torch.set_rng_state(states['torch'])
-    if cuda and states['cuda'] is not None:
-        torch.cuda.set_rng_state(states['cuda'])
+    if gpu and states['cuda'] is not None:
+        torch.cuda.set_rng_state(states['cuda'], gpu)
 
 
 @contextlib.contextmanager
