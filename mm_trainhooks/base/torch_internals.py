@@ -1,6 +1,7 @@
 """Every use of a private attribute of torch or of multiprocessing, with its reason."""
 from __future__ import annotations
 
+from datetime import timedelta
 from typing import Any, Callable, Iterator
 
 import torch
@@ -67,6 +68,22 @@ def kill_instead_of_terminate(iterator: Any) -> None:
 def when_gradients_are_computed(callback: Callable[[], None]) -> None:
     """From inside a backward pass. It is called before DDP, which queues later, begins to wait."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def default_store() -> Any:
+    """Where the ranks met. It carries a few bytes among them before any group of ours exists."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def default_group_timeout() -> timedelta | None:
+    """As given to `init_process_group`, or its default. Back ends of other vendors may not tell."""
+    group: Any = torch.distributed.group.WORLD
+    try:
+        if hasattr(group, '_get_backend'):  # torch 2
+            group = group._get_backend(group._device_types[0])
+        return group.options._timeout
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def profiler_is_running() -> bool:

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import numbers
 import os
 
 from ..base import arguments
@@ -29,13 +28,8 @@ class AutoResumeHook(Listener):
                  keep: int = 2, exact: bool = True, exit_code: int = 75) -> None:
         self.interval = arguments.whole_number('interval', interval)
         self.out_dir = None if out_dir is None else arguments.local_folder('out_dir', out_dir)
-        self.save_iterations = self.save_seconds = None
-        if isinstance(save_every, str) and save_every.strip().isdigit():
-            save_every = int(save_every)
-        if isinstance(save_every, numbers.Integral):
-            self.save_iterations = arguments.whole_number('save_every', save_every)
-        elif save_every is not None:
-            self.save_seconds = arguments.duration('save_every', save_every, "'15m' or 500")
+        self.save_iterations, self.save_seconds, self._remark = arguments.period(
+            'save_every', save_every)
         self.time_limit = (None if time_limit is None
                            else arguments.duration('time_limit', time_limit))
         self.keep = arguments.whole_number('keep', keep)
@@ -43,6 +37,8 @@ class AutoResumeHook(Listener):
         self.exit_code = arguments.whole_number('exit_code', exit_code, least=0, most=255)
 
     def on_setup(self, run: Run) -> None:
+        if self._remark:
+            run.warn(self._remark)
         settings = run.shared(Settings)
         settings.automatic = True
         settings.cluster_interval = self.interval

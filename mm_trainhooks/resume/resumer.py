@@ -83,7 +83,7 @@ class Resumer(Listener):
         """Returns what the launch before this one last said of itself."""
         folders = (run.work_dir, self._settings.folder) if self._settings.supervised else ()
         for folder in dict.fromkeys(path.resolve() for path in folders):
-            self.locks.append(FolderLock(folder))
+            self.locks.append(FolderLock(folder, run.warn))
             if self.locks[-1].supported:
                 files.remove_partials(folder)
             else:
