@@ -28,7 +28,7 @@ def forget_object_cursors(dataset: Any, patches: Patches) -> None:
         cursors = getattr(database, 'sampler_dict', {})
         if cursors and all(hasattr(cursor, '_sampled_list') for cursor in cursors.values()):
             patches.set(database, 'sampler_dict', {
-                name: _ObjectDraw(list(cursor._sampled_list)) for name, cursor in cursors.items()})
+                name: _ObjectDraw(cursor._sampled_list) for name, cursor in cursors.items()})
 
 
 def caching_transforms(dataset: Any) -> list[str]:

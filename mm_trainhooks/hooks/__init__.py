@@ -11,6 +11,7 @@ from .prefetch import PrefetchHook
 from .runtime_profiler import RuntimeProfiler
 from .runtime_profiler_v2 import RuntimeProfilerV2
 from .sampler_skip import SamplerSkipIterationHook
+from .share_annotations import ShareAnnotationsHook
 
 PUBLIC = (
     AutoResumeHook,
@@ -25,4 +26,5 @@ PUBLIC = (
     RuntimeProfiler,
     RuntimeProfilerV2,
     SamplerSkipIterationHook,
+    ShareAnnotationsHook,
 )

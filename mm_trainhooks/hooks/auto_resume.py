@@ -3,6 +3,7 @@ from __future__ import annotations
 import os
 
 from ..base import arguments
+from ..resume.numba_cache import NumbaCache
 from ..resume.settings import Settings
 from ..run.events import Listener
 from ..run.protocol import Run
@@ -51,3 +52,4 @@ class AutoResumeHook(Listener):
         settings.exit_code = self.exit_code
         run.shared(Supervisor)
         run.shared(ProfileOnRequest)
+        run.shared(NumbaCache)
