@@ -3,7 +3,7 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, NamedTuple, TypeVar
 
 import torch
 
@@ -11,7 +11,13 @@ from ..base.patching import Patches
 from ..base.torch_internals import compiler_callback
 
 F = TypeVar('F', bound=Callable[..., Any])
-SKIP = object()
+
+
+class Instead(NamedTuple):
+    result: Any
+
+
+SKIP = Instead(None)
 
 
 def uncompiled(function: F, recursive: bool = True) -> F:
@@ -24,7 +30,8 @@ def tap(patches: Patches, target: Any, name: str, before: Callable[..., Any],
         after: Callable[[Any], None] | None = None) -> None:
     """Call `before` with the arguments of `target.name`, and `after` with its result.
 
-    `before` returns False if this call is of no interest, and `SKIP` to drop the call.
+    `before` returns False if this call is of no interest, and `SKIP` or another `Instead` to
+    drop the call.
 
     The patch is a true bound method: pickle stores those by name, deepcopy binds them to the
     copy, and LR schedulers take them apart.
@@ -41,7 +48,7 @@ def tap(patches: Patches, target: Any, name: str, before: Callable[..., Any],
             return unbound(owner, *args, **kwargs) if unbound else original(*args, **kwargs)
         before, after = plain if compiler_callback() is None else guarded  # the guard is slow
         interest = before(*args, **kwargs)
-        result = None if interest is SKIP else original(*args, **kwargs)
+        result = interest.result if isinstance(interest, Instead) else original(*args, **kwargs)
         if after is not None and interest is not False:
             after(result)
         return result

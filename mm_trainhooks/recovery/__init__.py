@@ -1,0 +1,1 @@
+"""Gets a run past its failures: the ledger, and what goes into it."""

@@ -1,0 +1,209 @@
+"""`recovery.json`: the incidents of a run, which people read and edit. Imports no torch."""
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Callable, Iterable, Iterator
+
+from ..base import files
+from ..base.text import name_some
+
+NAME = 'recovery.json'
+FORMAT = 1
+_LOCK_NAME = '.mm_trainhooks.recovery.lock'
+# Each kind with its response. An entry with one of the two other actions is only a record.
+ACTIONS = {'sample': 'replaced', 'update': 'dropped', 'step': 'passed over',
+           'divergence': 'rolled back', 'metric': 'no score'}
+STOPPED, UNDONE = 'stopped', 'undone'
+_SPAN = re.compile(r'([0-9]+)(?:\s*(?:-|\u2013|\.\.|to)\s*([0-9]+))?')
+
+
+class LedgerError(ValueError):
+    """`recovery.json` has a mistake."""
+
+
+@dataclass
+class Incident:
+    kind: str
+    iterations: list[tuple[int, int]]  # each the first and the last, counted from 1 as in logs
+    rank: int | None = None
+    samples: list[Any] = field(default_factory=list)  # dataset indices
+    files: list[str] = field(default_factory=list)
+    source: str | None = None  # the transform, hook or metric that raised
+    error: str | None = None
+    action: str = ''
+    comment: str | None = None  # a person's
+
+    def __post_init__(self) -> None:
+        self.action = self.action or ACTIONS[self.kind]
+
+    @property
+    def in_force(self) -> bool:
+        return self.action == ACTIONS[self.kind]
+
+    @property
+    def first(self) -> int:
+        return min(self.iterations)[0]
+
+    @property
+    def last(self) -> int:
+        return max(last for _, last in self.iterations)
+
+    def covers(self, iteration: int) -> bool:
+        return any(first <= iteration <= last for first, last in self.iterations)
+
+    def stored(self) -> dict[str, Any]:
+        return {**{name: value for name, value in vars(self).items() if value not in (None, [])},
+                'iterations': [first if first == last else f'{first}-{last}'
+                               for first, last in self.iterations]}
+
+    def __str__(self) -> str:
+        numbers = name_some(map(str, self.stored()['iterations']), 3)
+        about = ', '.join(filter(None, [
+            f'{self.kind} at iteration{"s" * (self.first < self.last)} {numbers}',
+            name_some(self.files, 2), self.source]))
+        error = (self.error or '').partition('\n')[0][:160]
+        return f'{about}: {self.action}' + (f' ({error})' if error else '')
+
+
+def in_force(incidents: Iterable[Incident], *kinds: str) -> list[Incident]:
+    return [each for each in incidents if each.kind in kinds and each.in_force]
+
+
+def summary(incidents: Iterable[Incident]) -> str:
+    counts = Counter((each.kind, each.action) for each in incidents)
+    return ', '.join(f'{count} {kind}{"s" * (count > 1)} ({action})'
+                     for (kind, action), count in counts.items())
+
+
+def as_stored(index: Any) -> Any:
+    """A dataset index of any kind, as the file holds it."""
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, 'tolist') else repr(value)
+
+    return json.loads(json.dumps(index, default=plain, skipkeys=True))
+
+
+def _word(value: Any) -> Any:
+    return ' '.join(value.lower().replace('_', ' ').split()) if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _spans(value: Any) -> list[tuple[int, int]]:
+    spans = []
+    for item in _listed(value) or [value]:
+        found = _SPAN.fullmatch(str(item).strip())
+        if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
+            raise ValueError(f'"iterations" has {json.dumps(item)}; give numbers from 1 and rising '
+                             'ranges, as in [17, "90-120"]')
+        spans.append((int(found[1]), int(found[2] or found[1])))
+    return spans
+
+
+def _incident(entry: Any) -> Incident:
+    if not isinstance(entry, dict):
+        raise ValueError('it is no object; write {"kind": "step", "iterations": [17]}')
+    entry = {_word(name): value for name, value in entry.items()}
+    known = [each.name for each in fields(Incident)]
+    for name in entry:
+        if name not in known:
+            raise ValueError(f'"{name}" is unknown; an entry may have {", ".join(known)}')
+    kind, action, rank = _word(entry.get('kind')), _word(entry.get('action')), entry.get('rank')
+    if kind not in list(ACTIONS):
+        raise ValueError(f'"kind" is {json.dumps(kind)}; use one of {", ".join(ACTIONS)}')
+    if action not in (None, ACTIONS[kind], STOPPED, UNDONE):
+        raise ValueError(f'"action" is {json.dumps(action)}; use "{ACTIONS[kind]}", or "{UNDONE}" '
+                         'to lift the entry')
+    if rank is not None and not str(rank).strip().isdecimal():
+        raise ValueError(f'"rank" is {json.dumps(rank)}; give a whole number, or leave it out')
+    texts = {name: None if entry.get(name) is None else str(entry[name]).strip()
+             for name in ('source', 'error', 'comment')}
+    incident = Incident(kind, _spans(entry.get('iterations')), None if rank is None else int(rank),
+                        _listed(entry.get('samples')), list(map(str, _listed(entry.get('files')))),
+                        texts['source'], texts['error'], action or '', texts['comment'])
+    if kind == 'sample' and incident.in_force and not incident.samples:
+        raise ValueError('"samples" is missing; give the dataset indices to replace')
+    return incident
+
+
+def read(work_dir: Path) -> list[Incident]:
+    path = work_dir / NAME
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return []
+    except ValueError as error:
+        raise LedgerError(f'{path} is not valid JSON: {error}.') from None
+    if not isinstance(content, dict) or not isinstance(content.get('incidents'), list):
+        raise LedgerError(f'{path} must have the form {{"format": {FORMAT}, "incidents": [...]}}.')
+    if str(content.get('format', FORMAT)) != str(FORMAT):
+        raise LedgerError(f'{path} has format {content["format"]!r}, and this mm_trainhooks reads '
+                          f'format {FORMAT}. Upgrade mm_trainhooks.')
+    incidents = []
+    for number, entry in enumerate(content['incidents'], 1):
+        try:
+            incidents.append(_incident(entry))
+        except ValueError as error:
+            shown = json.dumps(entry, ensure_ascii=False)
+            raise LedgerError(f'{path}, incident {number}, {shown[:100]}'
+                              f'{"..." * (len(shown) > 100)}: {error}.') from None
+    return incidents
+
+
+def _text(incidents: list[Incident]) -> str:
+    """One field a line, so that an entry is easy to find and to change."""
+    entries = ('    {\n' + ',\n'.join(f'      "{name}": {json.dumps(value, ensure_ascii=False)}'
+                                      for name, value in each.stored().items()) + '\n    }'
+               for each in incidents)
+    return f'{{\n  "format": {FORMAT},\n  "incidents": [\n' + ',\n'.join(entries) + '\n  ]\n}\n'
+
+
+class Ledger:
+    """A launch acts on the incidents that it found, and any of its ranks may add more."""
+
+    def __init__(self, work_dir: Path, found: list[Incident], warn: Callable[[str], None]) -> None:
+        self.path = work_dir / NAME
+        self.found = found
+        self._latest = _text(found)
+        self._warn = warn
+
+    def at(self, iteration: int, *kinds: str) -> list[Incident]:
+        return [each for each in in_force(self.found, *kinds) if each.covers(iteration)]
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[list[Incident]]:
+        """The incidents as they now are. Changes to them are durable when the block ends."""
+        with open(self.path.with_name(_LOCK_NAME), 'a') as lock:
+            # Without locks, one of two ranks may lose an entry; its failure then brings it back.
+            with contextlib.suppress(OSError):
+                fcntl.lockf(lock, fcntl.LOCK_EX)
+            incidents = self._read_again()
+            before = _text(incidents)
+            yield incidents
+            self._latest = _text(incidents)
+            if self._latest != before:
+                self._write()
+
+    def _read_again(self) -> list[Incident]:
+        try:
+            return read(self.path.parent)
+        except LedgerError as error:  # a slip of the pen must not end a running job
+            aside = self.path.with_name(f'{NAME}.invalid')
+            os.replace(self.path, aside)
+            self._write()
+            self._warn(f'{error} That file is now {aside}, and the last sound one is in its place.')
+            return read(self.path.parent)
+
+    def _write(self) -> None:
+        # JSON's own escapes for file names that are not UTF-8.
+        files.write_text(self.path, self._latest.encode('utf-8', 'backslashreplace').decode(),
+                         durable=True)
