@@ -1,0 +1,143 @@
+"""A log that only grows, and that can be put back as it was when a checkpoint was saved.
+
+A checkpoint holds a mark, the sizes of the log's files, so going back to it reads no row. Without a
+mark that fits, the log is joined anew from what there is, by the positions that its rows name.
+"""
+from __future__ import annotations
+
+import math
+import os
+import re
+import time
+import zlib
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Dict, Iterable, Iterator, List, Optional, Tuple
+
+from ..base import files
+
+# When a row was written: iterations trained, then 1 for a validation, which follows the last.
+Moment = Tuple[float, int]
+Row = Tuple[Optional[Moment], bytes]
+Mark = Dict[str, List[int]]  # for each file: its size, and a checksum of its last bytes
+
+_CHECKED_BYTES = 256
+_CHUNK = 1 << 22
+
+
+def _checksum(path: Path, size: int) -> int | None:
+    with open(path, 'rb') as file:
+        start = file.seek(max(size - _CHECKED_BYTES, 0))
+        tail = file.read(size - start)
+    return zlib.crc32(tail) if start + len(tail) == size else None
+
+
+def _copy_start(source: Path, target: Path, size: int) -> None:
+    with open(source, 'rb') as original, files.replacing(target) as copy:
+        for start in range(0, size, _CHUNK):
+            files.write_all(copy, original.read(min(_CHUNK, size - start)))
+
+
+def begun_at(path: Path) -> float:
+    """By its name where that tells, since copying a work dir changes the times of its files."""
+    seconds = re.match(r'events\.out\.tfevents\.(\d+)', path.name)
+    if seconds:
+        return int(seconds[1])
+    stamps = re.findall(r'\d{8}_\d{6}', '/'.join(path.parts[-3:]))
+    try:
+        return time.mktime(time.strptime(stamps[-1], '%Y%m%d_%H%M%S'))
+    except (IndexError, ValueError):
+        return path.stat().st_mtime
+
+
+class Journal(ABC):
+    """One log of one record."""
+
+    def __init__(self, path: Path, record_id: str) -> None:
+        self.path, self.record_id = path, record_id
+        self._synced: Mark = {}
+
+    @abstractmethod
+    def files(self) -> dict[str, Path]:
+        """Those that exist, under keys that stay the same in a copy of the log."""
+
+    @abstractmethod
+    def file(self, key: str) -> Path: ...
+
+    @abstractmethod
+    def key_for_joined(self, sources: list[Path]) -> str: ...
+
+    def mark(self) -> Mark:
+        """All that it covers is on disk, so that it survives what the checkpoint survives."""
+        mark = {}
+        for key, path in self.files().items():
+            size = path.stat().st_size
+            known = self._synced.get(key)
+            if known is None or known[0] != size:
+                with open(path, 'rb') as file:
+                    os.fsync(file.fileno())
+                known = [size, _checksum(path, size) or 0]
+            mark[key] = known
+        self._synced = mark
+        return mark
+
+    def fits(self, mark: Mark) -> bool:
+        present = self.files()
+        return all(key in present and _checksum(present[key], size) == checksum
+                   for key, (size, checksum) in mark.items())
+
+    def restore(self, source: Journal, mark: Mark) -> None:
+        """Become what `source`, which may be this log, was at a mark that fits it."""
+        for key, (size, _) in mark.items():
+            original, path = source.file(key), self.file(key)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # A work dir that was copied with links shares its files with the original.
+            if original != path or path.is_symlink() or path.stat().st_nlink > 1:
+                _copy_start(original, path, size)
+            elif path.stat().st_size > size:
+                os.truncate(path, size)
+        self._keep_only(mark)
+
+    def keep_whole(self) -> None:
+        self.restore(self, self.mark())
+
+    def replace(self, sources: list[Path], rows: Iterable[bytes]) -> None:
+        key = self.key_for_joined(sources)
+        self.file(key).parent.mkdir(parents=True, exist_ok=True)
+        with files.renaming(self.file(key)) as partial, open(partial, 'wb') as file:
+            file.writelines(rows)
+            file.flush()
+            os.fsync(file.fileno())
+        self._keep_only([key])
+
+    def _keep_only(self, keys: Iterable[str]) -> None:
+        self._synced = {}
+        for key in self.files().keys() - set(keys):
+            self.file(key).unlink()
+
+
+def join(launches: list[Iterable[Row]], limit: Moment) -> Iterator[bytes]:
+    """The rows up to `limit`, from launches in order. Each launch is gone through twice.
+
+    A launch takes over from all before it at its first row. Rows that name no moment go with the
+    one before them, and those at the head of a launch are kept only if nothing came before.
+    """
+    ends: list[Moment] = []
+    end: Moment = (limit[0], limit[1] + 1)
+    for rows in reversed(launches):
+        ends.insert(0, end)
+        end = min(end, next((moment for moment, _ in rows if moment is not None), (math.inf, 0)))
+    first = True
+    for rows, end in zip(launches, ends):
+        head: list[bytes] = []
+        begun = False
+        for moment, data in rows:
+            if moment is not None and moment >= end:
+                break
+            if moment is not None and not begun:
+                yield from head if first else ()
+                begun, first = True, False
+            if begun:
+                yield data
+            else:
+                head.append(data)

@@ -1,0 +1,90 @@
+"""`logs.json`: where each line of descent keeps its logs, and under which ids trackers know it."""
+from __future__ import annotations
+
+import itertools
+import os
+import uuid
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from ..base import files
+from ..run import ResumeError
+
+FORMAT = 1
+FILE_NAME = 'logs.json'
+
+
+@dataclass
+class Record:
+    """The logs and tracker runs of one line, over all of its launches."""
+
+    name: str  # stands where the stack puts a launch's timestamp
+    line: int
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+    # Until a checkpoint is saved, a start from the beginning is this record's own, and no new one.
+    saved: bool = False
+    paths: dict[str, str] = field(default_factory=dict)  # of each log
+    # In a copied work dir: logs that lie outside it, and so are the original's. Only ever read.
+    borrowed: dict[str, str] = field(default_factory=dict)
+    trackers: dict[str, str] = field(default_factory=dict)  # run ids
+    opened: float = 0  # when a launch last took it up
+
+
+class Records:
+    """Those of one work dir. Only the holder of its lock may call `write`."""
+
+    def __init__(self, work_dir: Path) -> None:
+        self.work_dir = work_dir
+        self.path = work_dir / FILE_NAME
+        stored = files.read_json(self.path)
+        if stored and stored.get('format') != FORMAT:
+            raise ResumeError(f'{self.path} is not of format {FORMAT}, which this mm_trainhooks '
+                              'reads. Upgrade mm_trainhooks, or move the file away.')
+        self.all = [Record(**each) for each in stored.get('records', ())]
+        self.copies: int = stored.get('copies', 0)  # how many lie between the first dir and this
+        self.home = os.path.realpath(work_dir)
+        self._old_home = stored.get('home', self.home)
+        self._old_inode = stored.get('inode')
+
+    def write(self) -> None:
+        files.write_json(self.path, {
+            'format': FORMAT, 'home': self.home, 'inode': self.work_dir.stat().st_ino,
+            'copies': self.copies, 'records': list(map(asdict, self.all))}, durable=True)
+
+    def part_from_original(self) -> str | None:
+        """If this work dir is a copy, let go of all that it shares, and say where it came from."""
+        if not self._is_copy():
+            return None
+        self.copies += 1
+        for record in self.all:
+            record.trackers.clear()
+            for log, path in list(record.paths.items()):
+                if not files.is_inside(self.work_dir / path, self.work_dir):
+                    record.borrowed[log] = record.paths.pop(log)
+        return self._old_home
+
+    def _is_copy(self) -> bool:
+        """A folder keeps its inode when it is renamed, or mounted under another name."""
+        if self._old_home == self.home:
+            return False
+        if os.path.exists(os.path.join(self._old_home, FILE_NAME)) and not os.path.samefile(
+                self._old_home, self.home):
+            return True  # a snapshot has the inode of its original
+        return self._old_inode != self.work_dir.stat().st_ino
+
+    def with_id(self, record_id: str | None) -> Record | None:
+        return next((record for record in self.all if record.id == record_id), None)
+
+    def latest_of(self, line: int) -> Record | None:
+        return next((record for record in reversed(self.all) if record.line == line), None)
+
+    def add(self, line: int) -> Record:
+        names = (f'run_{number}' if number > 1 else 'run' for number in itertools.count(1))
+        used = {record.name for record in self.all}
+        used.update(name.partition('.log.json')[0] for name in os.listdir(self.work_dir))
+        self.all.append(Record(next(name for name in names if name not in used), line))
+        return self.all[-1]
+
+    def where(self, record: Record, log: str) -> Path | None:
+        path = record.paths.get(log) or record.borrowed.get(log)
+        return None if path is None else self.work_dir / path

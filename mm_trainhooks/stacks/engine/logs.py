@@ -1,0 +1,131 @@
+"""One record on MMEngine, whose visualizer has started its back ends before any hook is built."""
+from __future__ import annotations
+
+import functools
+import importlib
+import shutil
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+from mmengine.hooks import LoggerHook
+
+from ...base import files
+from ...base.arguments import is_url
+from ...base.patching import class_names
+from ...logs.journal import Moment
+from ...logs.keeper import LogKeeper
+from ...logs.mlflow_run import MlflowRun
+from ...logs.wandb_run import WandbRun
+from ...run.protocol import Run
+from . import back_ends
+
+
+class EngineLogKeeper(LogKeeper):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._runner = run.runner
+        self._loggers = [hook for hook in run.hooks if isinstance(hook, LoggerHook)]
+        self._tracked: list[str] = []
+        self._json_files: dict[Path, str] = {}  # the record's, and this launch's stock one
+
+    def _back_ends(self, kind: str) -> dict[str, Any]:
+        return {name: backend for name, backend in back_ends.of(self._runner.visualizer).items()
+                if f'{kind}VisBackend' in class_names(backend)}
+
+    def _below_launch(self, path: str) -> Path | None:
+        """What follows the timestamp in a path that the user has left to MMEngine."""
+        folder, given = Path(self._runner.log_dir).absolute(), Path(path).absolute()
+        return given.relative_to(folder) if folder in given.parents else None
+
+    def _places(self, path: str) -> tuple[Path, str]:
+        """The record's place for what stock would write to `path`, and where launches had it."""
+        rest = self._below_launch(path)
+        if rest is None:
+            return Path(path).absolute(), files.relative(Path(path).absolute(), self.run.work_dir)
+        return self.run.work_dir / self.record.name / rest, f'*/{rest}'
+
+    def open_logs(self) -> None:
+        for name, backend in self._back_ends('Local').items():
+            stock = back_ends.scalar_file(backend)
+            path = self.keep_json(name, *self._places(stock))
+            self._json_files[path] = stock
+            back_ends.set_scalar_file(self.run.patches, backend, str(path))
+            self.run.patches.wrap(backend, 'add_scalars', self._add_scalars_once)
+        for name, backend in self._back_ends('Tensorboard').items():
+            if not is_url(back_ends.folder(backend)):
+                self.keep_events(name, backend.experiment, *self._places(back_ends.folder(backend)))
+
+    def _add_scalars_once(self, add_scalars: Callable[..., None], scalar_dict: Any, step: int = 0,
+                          file_path: str | None = None, **more: Any) -> None:
+        """LoggerHook has each row written to a second file, named after the launch."""
+        again = any(file_path == hook.json_log_path for hook in self._loggers)
+        add_scalars(scalar_dict, step, None if again else file_path, **more)
+
+    def on_close(self, run: Run) -> None:
+        super().on_close(run)
+        if run.ended and any(hook.out_dir for hook in self._loggers):  # type: ignore[attr-defined]
+            for path, stock in self._json_files.items():  # it uploads this launch's folder
+                if path.is_file() and self._below_launch(stock):
+                    files.copy(path, Path(stock), durable=False)
+
+    def moment_of_row(self, row: dict[str, Any]) -> Moment | None:
+        step = row.get('step')
+        if not isinstance(step, int):
+            return None
+        if 'iter' in row:
+            return step, 0
+        return self._validation_moment(step) if row.keys() & {'time', 'val/time'} else (step, 0)
+
+    def moment_of_scalar(self, tag: str, step: int, validation: bool) -> Moment | None:
+        if tag in ('time', 'data_time'):  # training and validation share these
+            return None
+        return self._validation_moment(step) if validation else (step, 0)
+
+    def _validation_moment(self, step: int) -> Moment | None:
+        if not any(hook.log_metric_by_epoch for hook in self._loggers):
+            return step, 1
+        return (step * len(self.run.loader), 1) if self.run.by_epoch else None
+
+    def open_trackers(self) -> None:
+        for kind, module, tracker, start in (('Wandb', 'wandb', WandbRun, self._start_wandb),
+                                             ('MLflow', 'mlflow', MlflowRun, self._start_mlflow)):
+            for name, backend in self._back_ends(kind).items():
+                key = module if kind == 'Wandb' else (
+                    f'{module} {back_ends.mlflow_settings(backend)[1] or "Default"}')
+                each = tracker(self.run, importlib.import_module(module), self.record.trackers, key)
+                self._tracked.append(name)
+                if not self.start_tracker(each, functools.partial(start, each, backend)):
+                    del back_ends.of(self._runner.visualizer)[name]
+
+    def _start_wandb(self, tracker: Any, backend: Any) -> None:
+        arguments = back_ends.wandb_arguments(backend)
+        tracker.open(arguments, functools.partial(back_ends.start_wandb, backend,
+                                                  config=self._runner.cfg),
+                     arguments['dir'] if back_ends.is_started(backend) else None)
+        tracker.stand_in(backend, back_ends.WANDB_MODULE)
+        if '*' not in back_ends.wandb_metrics(backend):
+            tracker.plot_by_iteration()
+
+    def _start_mlflow(self, tracker: Any, backend: Any) -> None:
+        uri, _, params = back_ends.mlflow_settings(backend)
+        folder, store = back_ends.folder(backend), None
+        if uri is None and self._below_launch(folder):  # stock makes a store for each launch
+            # A store knows its own path, so a copy of one would put artifacts into the original.
+            copies = self.records.copies
+            store = str(self.run.work_dir / (f'mlruns_copy{copies}' if copies else 'mlruns'))
+        if back_ends.is_started(backend):
+            launched = time.mktime(time.strptime(self._runner.timestamp, '%Y%m%d_%H%M%S'))
+            stray = tracker.replace_stray(launched, misplaced=store is not None)
+            if stray is not None and store is not None:
+                shutil.rmtree(Path(folder, stray.info.experiment_id), ignore_errors=True)
+        tracker.open(functools.partial(back_ends.start_mlflow, backend, store))
+        tracker.stand_in(backend, back_ends.MLFLOW_MODULE)
+        tracker.log_params(params)
+        if self._runner.cfg:
+            backend.add_config(self._runner.cfg)
+
+    def closers(self) -> dict[str, Callable[[], Any]]:
+        return {name: backend.close
+                for name, backend in back_ends.of(self._runner.visualizer).items()
+                if name not in self._tracked and back_ends.is_started(backend)}

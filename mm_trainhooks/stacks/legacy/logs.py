@@ -1,0 +1,129 @@
+"""One record on MMCV 1.x, where each log and tracker is a logger hook."""
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any, Callable
+
+from ...base import files
+from ...base.arguments import is_url
+from ...base.patching import Patches, class_names
+from ...logs.journal import Moment
+from ...logs.keeper import LogKeeper
+from ...logs.mlflow_run import MlflowRun
+from ...logs.wandb_run import WandbRun
+from ...run.protocol import Run
+from .parts import LoggerHook
+from .smoothing import Smoothing
+
+_JSON = '.log.json'
+
+
+class LegacyLogKeeper(LogKeeper):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._runner = run.runner
+        self._loggers = [hook for hook in run.hooks if isinstance(hook, LoggerHook)]
+        self._tracked: list[Any] = []
+        run.shared(Smoothing)
+
+    def _hooks(self, kind: str) -> list[Any]:
+        return [hook for hook in self._loggers if f'{kind}LoggerHook' in class_names(hook)]
+
+    def open_logs(self) -> None:
+        texts = self._hooks('Text')
+        if texts:
+            begun = Path(texts[0].json_log_path)
+            path = self.keep_json('json', self.run.work_dir / f'{self.record.name}{_JSON}',
+                                  f'*{_JSON}')
+            _move_header(begun, path)
+            for hook in texts:
+                self.run.patches.set(hook, 'json_log_path', str(path))
+        for number, hook in enumerate(self._hooks('Tensorboard'), 1):
+            if not is_url(str(hook.log_dir)):
+                folder = Path(hook.log_dir).absolute()
+                self.keep_events(f'tensorboard {number}', hook.writer, folder,
+                                 files.relative(folder, self.run.work_dir))
+
+    def moment_of_row(self, row: dict[str, Any]) -> Moment | None:
+        if not all(isinstance(row.get(key), int) for key in ('epoch', 'iter')):
+            return None
+        run = self.run
+        if row.get('mode') != 'train':  # its `iter` counts the batches of the validation
+            whole = run.by_epoch and all(hook.by_epoch for hook in run.evaluators)  # type: ignore[attr-defined]
+            return (row['epoch'] * len(run.loader), 1) if whole else None
+        in_epoch = run.by_epoch and self._hooks('Text')[0].by_epoch
+        return row['iter'] + ((row['epoch'] - 1) * len(run.loader) if in_epoch else 0), 0
+
+    def moment_of_scalar(self, tag: str, step: int, validation: bool) -> Moment | None:
+        if tag.startswith('val/'):  # after an epoch, the hooks count one iteration too many
+            return step - self.run.by_epoch, 1
+        return None if tag.startswith(('learning_rate', 'momentum')) else (step, 0)
+
+    def open_trackers(self) -> None:
+        for kind, start in (('Wandb', self._start_wandb), ('Mlflow', self._start_mlflow)):
+            for hook in self._hooks(kind):
+                self._tracked.append(hook)
+                self.run.patches.wrap(hook, 'before_run', functools.partial(start, hook))
+
+    def _start_wandb(self, hook: Any, before_run: Callable[[Any], None], runner: Any) -> None:
+        tracker = WandbRun(self.run, hook.wandb, self.record.trackers, 'wandb')
+
+        def start() -> None:
+            tracker.open(hook.init_kwargs or {}, lambda arguments: _call_with(
+                hook, {'init_kwargs': arguments}, before_run, runner))
+            tracker.stand_in(hook, 'wandb')
+            tracker.plot_by_iteration()
+
+        if not self.start_tracker(tracker, start):
+            self._silence(hook)
+
+    def _start_mlflow(self, hook: Any, before_run: Callable[[Any], None], runner: Any) -> None:
+        tracker = MlflowRun(self.run, hook.mlflow, self.record.trackers,
+                            f'mlflow {hook.exp_name or "Default"}')
+
+        def start() -> None:
+            tracker.open(lambda: _call_with(hook, {'params': None}, before_run, runner))
+            tracker.stand_in(hook, 'mlflow')
+            tracker.log_params(getattr(hook, 'params', None) or {})
+
+        if not self.start_tracker(tracker, start):
+            self._silence(hook)
+
+    def _silence(self, hook: Any) -> None:
+        """It still takes its turns, since the last logger hook empties the buffer for all."""
+        for name in ('log', 'after_train_iter', 'after_train_epoch', 'after_val_epoch',
+                     'after_run'):
+            self.run.patches.set(hook, name, functools.partial(getattr(LoggerHook, name), hook))
+        LoggerHook.before_run(hook, self._runner)
+
+    def closers(self) -> dict[str, Callable[[], Any]]:
+        # The next launch needs the log, which TextLoggerHook may be set to delete after an upload.
+        return {f'{type(hook).__name__} {number}': functools.partial(
+                    _call_with, hook, {'keep_local': True}, hook.after_run, self._runner)
+                for number, hook in enumerate(self._loggers, 1) if hook not in self._tracked}
+
+
+def _call_with(hook: Any, attributes: dict[str, Any], stage: Callable[[Any], None],
+               runner: Any) -> None:
+    patches = Patches()
+    for name, value in attributes.items():
+        patches.set(hook, name, value)
+    try:
+        stage(runner)
+    finally:
+        patches.undo()
+
+
+def _move_header(begun: Path, path: Path) -> None:
+    """Each launch begins a file with its `meta`. The record has it once, as tools expect."""
+    if not begun.is_file():
+        return
+    with open(begun, 'rb') as file:
+        header = file.readline()
+        # A launch within the same second as an earlier one, or under a fixed name, has its file.
+        has_rows = any(line.startswith(b'{"mode"') for line in file)
+    if not path.is_file() or not path.stat().st_size:
+        path.write_bytes(header)
+    if not has_rows:
+        begun.unlink()
