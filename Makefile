@@ -3,16 +3,16 @@ VENV ?= .venv
 STACKS ?= $(HOME)/.cache/mm_trainhooks/stacks
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint stacks test-stacks test-zoo bench
+.PHONY: demo test test-slow lint stacks test-stacks test-zoo test-gpu bench
 
 demo: $(VENV)/.installed
 	$(BIN)/mm-trainhooks demo
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m 'not slow'
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not slow'
 
 test-slow: $(VENV)/.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m slow
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m slow
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -21,12 +21,19 @@ lint: $(VENV)/.installed
 stacks:
 	tests/stacks/make-envs "$(STACKS)" $(NAMES)
 
+# The third process fills the time in which Slurm's tests, and MMCV's runners, sleep.
 test-stacks: $(VENV)/.installed stacks
-	STACKS="$(STACKS)" $(BIN)/python -m pytest -q -n 2 --dist loadgroup tests/stacks/test_*.py
+	STACKS="$(STACKS)" $(BIN)/python -m pytest -q -n 3 --dist loadgroup --durations 15 \
+	    tests/stacks/test_*.py
 
 test-zoo:
 	tests/stacks/make-envs "$(STACKS)" zoo
 	"$(STACKS)/zoo/bin/python" -m pytest -q -n 2 tests/zoo/test_*.py
+
+# It installs nothing, since a GPU machine has its own torch, and often no network.
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "no GPU for torch")'
+	$(PYTHON) -m pytest -q -n 4 -m cuda; tests=$$?; $(PYTHON) -m benchmarks gpu && exit $$tests
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks

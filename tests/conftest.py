@@ -1,4 +1,7 @@
 import gc
+import importlib
+import inspect
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -23,6 +26,8 @@ from harness import STACK  # noqa: E402
 torch.optim.SGD([torch.zeros(1)], lr=1).zero_grad()  # imports torch._dynamo once, not in each job
 gc.freeze()  # or each job's first collection would copy all of this process's pages
 
+_TORCH = tuple(map(int, torch.__version__.split('.')[:2]))
+
 # tests/stacks and tests/zoo run only when named, and then fail if a stack is missing.
 collect_ignore = ['stacks', 'zoo', 'legacy' if STACK == 'engine' else 'engine']
 
@@ -30,6 +35,36 @@ collect_ignore = ['stacks', 'zoo', 'legacy' if STACK == 'engine' else 'engine']
 def pytest_runtest_setup(item):
     if item.get_closest_marker('cuda') and not torch.cuda.is_available():
         pytest.skip('needs a GPU')
+    if item.get_closest_marker('simulated') and _TORCH < (2, 13):
+        pytest.skip('the simulated GPU needs torch 2.13')
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A test of a GPU gets a process of its own: once CUDA has started, no fork can use it."""
+    simulated = pyfuncitem.get_closest_marker('simulated')
+    if not simulated and not pyfuncitem.get_closest_marker('cuda'):
+        return None
+
+    def call():
+        if simulated:
+            importlib.import_module('harness.simulated_gpu')
+        test = pyfuncitem.obj
+        test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters})
+
+    process = multiprocessing.get_context('fork').Process(target=call)
+    process.start()
+    process.join()
+    if process.exitcode:
+        pytest.fail(f'exit {process.exitcode}; the captured stderr has the cause', pytrace=False)
+    return True
+
+
+@pytest.fixture(params=[pytest.param('gpu', marks=pytest.mark.simulated, id='simulated'),
+                        pytest.param('cuda', marks=pytest.mark.cuda)])
+def gpu(request):
+    """A type of device."""
+    return request.param
 
 
 @pytest.fixture(params=['epoch', 'iter'])

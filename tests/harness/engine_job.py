@@ -1,8 +1,6 @@
 """The toy job on MMEngine."""
 import copy
 
-import matplotlib.backends.backend_agg  # noqa: F401 - each runner would import these anew
-import matplotlib.figure  # noqa: F401
 import mmengine.runner.runner
 import torch
 from mmengine.config import Config
@@ -10,10 +8,16 @@ from mmengine.evaluator import BaseMetric
 from mmengine.hooks import EMAHook, Hook
 from mmengine.model import BaseModel
 from mmengine.registry import DATASETS, METRICS, MODELS, RUNNERS
+from mmengine.utils.dl_utils import mmcv_full_available
+from mmengine.visualization import Visualizer
 
 from . import toy
 
-mmengine.runner.runner.collect_env = dict  # half a second of asking compilers their versions
+# What each job would do anew, and at more cost than its training.
+mmengine.runner.runner.collect_env = dict  # asks compilers their versions
+mmcv_full_available()  # imports mmcv
+_figure = Visualizer._initialize_fig(None, dict(frameon=False))
+Visualizer._initialize_fig = lambda self, config: _figure
 
 
 @MODELS.register_module()
@@ -152,6 +156,9 @@ def config(options, work_dir):
 def train(options, work_dir):
     if options.device == 'cpu':
         mmengine.runner.runner.get_device = lambda: 'cpu'
+    elif options.device.startswith('gpu'):
+        from . import simulated_gpu
+        simulated_gpu.add_to_mmengine(options.device)
     cfg = config(options, work_dir)
     runner = RUNNERS.get(cfg.get('runner_type', 'Runner')).from_cfg(cfg)
     counter = Counter()

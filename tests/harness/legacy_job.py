@@ -63,6 +63,9 @@ class ToyModel(torch.nn.Module):
     def forward(self, x, y, return_loss=True, **_):
         # DDP on the CPU doesn't scatter, and MMDataParallel there adds a dimension.
         x = (x.data[0] if isinstance(x, DataContainer) else x).reshape(-1, 8)
+        device = next(self.parameters()).device
+        if device.type == 'gpu':  # nothing scatters to the simulated one
+            x, y = x.to(device), y.to(device)
         return self.net(x, y.reshape(-1)) if return_loss else self.net.score(x, y.reshape(-1))
 
     def _parse_losses(self, losses):
@@ -222,6 +225,9 @@ def _seed(options):
 
 
 def train(options, work_dir):
+    if options.device.startswith('gpu'):
+        from . import simulated_gpu
+        simulated_gpu.add_to_mmcv()
     logger = logging.Logger('toy')
     logger.addHandler(logging.StreamHandler(sys.stdout))
     shared_seed, own_seed = _seed(options)

@@ -21,6 +21,7 @@ def run_rank(folder, options):
         os.environ.setdefault('LOCAL_RANK', str(rank))
         dist.init_process_group('gloo', os.environ.get('TOY_RENDEZVOUS', 'env://'), rank=rank,
                                 world_size=options.ranks)
+    options.device = options.device.format(rank=rank)
     if options.before:
         options.before()
     stack.train(options, folder / 'work')

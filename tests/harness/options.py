@@ -33,7 +33,7 @@ class Options:
     resume: object = None  # True or a path, as --resume
     load_from: object = None
     lr: float = 0.05
-    device: str = 'cpu'
+    device: str = 'cpu'  # 'cuda', or the simulated 'gpu', 'gpu:1' or 'gpu:{rank}'
     net: str = 'harness.toy.Net'  # dotted names, so that a config can hold them
     dataset: str = 'harness.toy.Samples'
     config: dict = field(default_factory=dict)  # MMEngine: merged in. MMCV 1.x: trainer arguments
