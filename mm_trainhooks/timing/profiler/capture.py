@@ -21,6 +21,8 @@ from .operators import Operators
 # which a backward operator links to its forward one; and now and then as it stops, if gloo has
 # been at work. 1.12 is untried, and so treated alike.
 FRAGILE = torch.__version__.startswith(('1.11.', '1.12.'))
+# Before 1.11 each operator walks the stack, and is charged for it: that outweighs most of them.
+HAS_STACKS = not FRAGILE and not torch.__version__.startswith(('1.9.', '1.10.'))
 _COLLECTIVE_PATIENCE_SECONDS = 60
 _GLOO_GRACE_SECONDS = 0.1
 
