@@ -114,6 +114,7 @@ def test_stop_does_not_wait_for_a_stalled_fetch(tmp_path, stop, code):
     wait_for(lambda: not launch.survivors(), what='the workers to go')
 
 
+@pytest.mark.slow
 def test_a_real_process_exits_cleanly_past_a_stalled_fetch(tmp_path):
     job = Job(tmp_path, hooks=[RESUME, PREFETCH], dataset='harness.loading.Stalling',
               validate=False, at={2: 'SIGTERM'})
