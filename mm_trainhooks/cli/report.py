@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..base import files
 from ..base.arguments import UsageError
+from ..recovery import ledger
 from ..timing import records
 
 PAGE_NAME = 'report.html'
@@ -24,8 +25,14 @@ def show(work_dir: Path, out: Path | None = None, since_request: bool = False) -
     if not work_dir.is_dir():
         raise UsageError(f'{work_dir} is not a folder; give the work dir of a run')
     try:
+        incidents = [(first, last, str(each)) for each in ledger.read(work_dir)
+                     for first, last in each.iterations]
+    except (ledger.LedgerError, OSError) as error:
+        incidents = []
+        print(f'The plots show no incidents: {error}')
+    try:
         history = History(work_dir, since_request)
-        text, html = summary.render(history), page.render(history)
+        text, html = summary.render(history), page.render(history, incidents)
     except records.NewerFormatError as error:
         raise UsageError(error) from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:

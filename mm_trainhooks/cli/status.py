@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.arguments import describe_duration
+from ..recovery import ledger
 from .work_dir import read_status
 
 
@@ -41,10 +42,17 @@ def run(args: argparse.Namespace) -> int:
     fields = read_status(args.work_dir)
     rate = fields.get('seconds_per_iter')
     fields['seconds_left'] = rate and rate * max(fields.get('max_iters', 0) - fields['iter'], 0)
+    try:
+        incidents = ledger.read(args.work_dir)
+    except (ledger.LedgerError, OSError) as error:
+        incidents, fields['incidents_error'] = [], str(error)
     if args.json:
-        print(json.dumps(fields, indent=2))
+        print(json.dumps({**fields, 'incidents': [each.stored() for each in incidents]}, indent=2))
     else:
-        for label, value in _rows(fields).items():
+        rows = _rows(fields)
+        rows['incidents'] = fields.get('incidents_error') or ledger.summary(incidents)
+        rows['the latest'] = incidents and str(incidents[-1])
+        for label, value in rows.items():
             if value:
                 print(f'{label + ":":<13}{value}')
     return 0

@@ -5,6 +5,7 @@ import contextlib
 import json
 import re
 import uuid
+from typing import Any
 
 from ..gradients.naming import name_samples
 from ..run.protocol import Run
@@ -46,19 +47,23 @@ class FirstFailure:
                 with contextlib.suppress(OSError):
                     path.unlink()
 
-    def note(self, error: BaseException) -> str:
-        """This rank fails with `error`. Returns the launch's first failure, with its place."""
+    def note(self, error: BaseException, verdict: dict[str, Any]) -> dict[str, Any]:
+        """This rank fails with `error`. Returns the status fields of the launch's first failure.
+
+        `verdict` has the fields that are to differ from those of a plain failure.
+        """
         run = self._run
         text = _describe(run, error)
         own = text + _place(run)
         if run.ranks.size == 1:
-            return own
+            return {'state': 'failed', 'reason': own, **verdict}
         if isinstance(error, RuntimeError) and _LOST_PEER.search(text):
             own = ('another rank is gone without a word: it was killed, perhaps for want of '
                    f'memory, or its node died. Rank {run.ranks.rank} saw {text}')
+        fields = {'state': 'failed', 'reason': own, **verdict}
         with contextlib.suppress(OSError), open(self._path, 'x') as file:
-            json.dump({'reason': own}, file)
-        first = status.first_failure(run.work_dir, self.launch_id).get('reason', own)
-        if run.ranks.is_main and not first.startswith(text):
-            run.logger.error('The first cause: %s', first)
+            json.dump(fields, file)
+        first = status.first_failure(run.work_dir, self.launch_id) or fields
+        if run.ranks.is_main and not verdict and not first['reason'].startswith(text):
+            run.logger.error('The first cause: %s', first['reason'])
         return first

@@ -73,8 +73,9 @@ def failure_path(work_dir: Path, launch_id: str) -> Path:
 
 def first_failure(work_dir: Path, launch_id: str) -> dict[str, Any]:
     """The fields that say how the first rank to fail did, if one of several has."""
-    reason = files.read_json(failure_path(work_dir, launch_id)).get('reason')
-    return {'state': 'failed', 'reason': str(reason)} if reason else {}
+    fields = {name: value for name, value in files.read_json(failure_path(work_dir, launch_id))
+              .items() if _is_sound(name, value)}
+    return {'state': 'failed', **fields} if fields.get('reason') else {}
 
 
 def of_new_launch(work_dir: Path, launch_id: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Any, Mapping, NoReturn
+from typing import Any, Callable, Mapping, NoReturn
 
 from ..base.arguments import describe_duration
 from ..checkpoints.debug_file import CrashRecorder
@@ -39,6 +39,8 @@ class Supervisor(Listener):
         self.requests = Requests()
         self.agreed = 0  # bits that all ranks know of, and that nobody has acted on yet
         self.reporter: Reporter | None = None
+        # Told of this rank's error; may say in status fields what is to become of the run.
+        self.judge: Callable[[BaseException], dict[str, Any]] = lambda error: {}
         self._agreement = Agreement(run.ranks)
         self._failures = FirstFailure(run)
         self._trap = SignalTrap(self.requests)
@@ -261,7 +263,7 @@ class Supervisor(Listener):
         self._outcome = {}
         self.on_load(run)  # it may not have come to that
         if not isinstance(error, FolderInUseError):  # then the folder is not ours to write in
-            self._report(state='failed', reason=self._failures.note(error))
+            self._report(**self._failures.note(error, self.judge(error)))
 
     def on_close(self, run: Run) -> None:
         try:
