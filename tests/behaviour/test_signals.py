@@ -54,6 +54,7 @@ def test_save_every_as_a_duration(tmp_path):
     assert len(job.checkpoints) < 20
 
 
+@pytest.mark.slow
 def test_a_storm_of_signals_in_a_real_launch_still_gives_the_exit_code(tmp_path):
     job = Job(tmp_path, workers=2, persistent=True, epochs=1000)
     process = subprocess.Popen([sys.executable, *job.command()], start_new_session=True,
