@@ -54,3 +54,10 @@ def processes() -> dict[int, Process]:
             found[pid] = Process(pid, head.partition('(')[2], int(fields[1]), fields[4] != '0',
                                  int(fields[30]))
     return found
+
+
+def descendants(pid: int) -> list[int]:
+    table, found = processes(), [pid]
+    for parent in found:
+        found += [each.pid for each in table.values() if each.parent == parent]
+    return found[1:]

@@ -2,14 +2,18 @@
 import os
 import subprocess
 import sys
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from harness import STACK, Job, toy
 from harness.actions import signal_the_agent, suspend_the_first_attempt
 from harness.jobs import free_port, wait_for
 from mm_trainhooks.base import forking
+from mm_trainhooks.base.ranks import Ranks
 
 
 def job_on(ranks, tmp_path, **options):
@@ -151,3 +155,26 @@ def test_nothing_is_forked_until_gloos_threads_have_been_seen_at_rest(tmp_path):
     assert len(forks) >= 5  # the watchdog, and a worker for each epoch and each validation
     assert all(fork['looks'] >= 2 and fork['threads'] and fork['own'] not in fork['threads']
                for fork in forks)
+
+
+def test_our_group_takes_the_users_timeout_and_else_allows_for_slow_metrics(tmp_path):
+    def meet_with_each_timeout():
+        rank = dist.get_rank()
+        toy.record('timeout', seconds=Ranks().timeout.total_seconds())
+        for seconds in (6 * 3600, 4):
+            dist.barrier()
+            dist.destroy_process_group()
+            dist.init_process_group('gloo', f'file://{tmp_path}/{seconds}', rank=rank, world_size=2,
+                                    timeout=timedelta(seconds=seconds))
+            ranks = Ranks()
+            toy.record('timeout', seconds=ranks.timeout.total_seconds())
+        if rank:
+            with pytest.raises(RuntimeError, match='Timed out waiting 4000ms'):
+                ranks.share(None)
+        wait_for(lambda: rank or Path(tmp_path, 'over').exists())
+        Path(tmp_path, 'over').touch()
+        sys.exit()
+
+    job = job_on(2, tmp_path)
+    job.launch(before=meet_with_each_timeout)
+    assert [event['seconds'] for event in job.events('timeout')] == [2 * 3600, 6 * 3600, 4]
