@@ -4,11 +4,12 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
 from ..base import files
-from .watchdog import Progress
+from .watchdog import Dump, Progress
 
+_MOST_WORKERS = 4
 _WAIT_FOR_RANKS_SECONDS = 15
 _WAIT_FOR_VERDICT_SECONDS = 90  # covers a slow requeue
 
@@ -45,22 +46,35 @@ class HangReport:
     def begun(self) -> bool:
         return self.folder.exists()
 
-    def _states(self) -> dict[int, Progress]:
-        return {int(path.stem[len('rank_'):]): Progress(**files.read_json(path))
+    def _answers(self) -> dict[int, dict[str, Any]]:
+        return {int(path.stem[len('rank_'):]): files.read_json(path)
                 for path in self.folder.glob('rank_*.json')}
 
-    def contribute(self, progress: Progress, stacks: str, conclude: Callable[[str], None]) -> None:
+    def leave_early(self, progress: Progress, dump: Dump) -> Path:
+        """This rank's stacks alone, for a standstill that may yet end. Returns their folder."""
+        folder = self.folder.with_name(f'{self.folder.name}_early')
+        folder.mkdir(exist_ok=True)
+        files.write_text(folder / f'rank_{self._rank}.txt',
+                         f"In phase '{progress.phase}' after iteration {progress.iteration}:\n"
+                         f'{dump.stacks}', durable=True)
+        return folder
+
+    def contribute(self, progress: Progress, dump: Dump, conclude: Callable[[str], None]) -> None:
         """The lowest rank that answers calls `conclude(verdict)`; the others wait for it."""
         self.folder.mkdir(exist_ok=True)
-        files.write_text(self.folder / f'rank_{self._rank}.txt', stacks, durable=True)
-        files.write_json(self.folder / f'rank_{self._rank}.json', progress._asdict(), durable=True)
+        files.write_text(self.folder / f'rank_{self._rank}.txt', dump.stacks, durable=True)
+        files.write_json(self.folder / f'rank_{self._rank}.json',
+                         {**progress._asdict(), 'stuck_workers': dump.stuck_workers}, durable=True)
         _wait_for(lambda: len(list(self.folder.glob('rank_*.json'))) == self._world_size,
                   _WAIT_FOR_RANKS_SECONDS)
-        states, summary = self._states(), self.folder / 'summary.txt'
-        if self._rank != min(states):
+        answers, summary = self._answers(), self.folder / 'summary.txt'
+        if self._rank != min(answers):
             _wait_for(summary.exists, _WAIT_FOR_VERDICT_SECONDS)
             return
-        text = verdict(states, self._world_size)
+        stuck = [f"rank {rank}'s {worker}" for rank in sorted(answers)
+                 for worker in answers[rank].pop('stuck_workers')]
+        states = {rank: Progress(**answer) for rank, answer in answers.items()}
+        text = '; '.join([verdict(states, self._world_size), *stuck[:_MOST_WORKERS]])
         try:
             conclude(text)
         finally:

@@ -17,11 +17,14 @@ import traceback
 from typing import Callable, NamedTuple
 
 from ..base import forking
+from ..base.arguments import describe_duration
 from ..base.process import STOP_SIGNALS
+from .workers import DUMP_SIGNAL, Worker, workers_of
 
-_DUMP_SIGNAL = signal.SIGURG  # ignored by default, so a late one does no harm
 _TICK_SECONDS = 0.1
+_LONGEST_TICK_SECONDS = 0.5
 _SHARED = struct.Struct('<qqd24s')
+_NO_STACKS = 'No stacks: the process takes no signals. It is stopped, or stuck in the kernel.\n'
 
 
 class Progress(NamedTuple):
@@ -31,20 +34,29 @@ class Progress(NamedTuple):
     phase: str
 
 
+class Dump(NamedTuple):
+    stacks: str  # of the trainer and of its loader workers
+    stuck_workers: list[str]
+
+
 class Watchdog:
-    """`on_hang(progress, stacks)` is called in the watching process, which then kills this one.
+    """`on_hang(progress, dump)` is called in the watching process, which then kills this one.
 
     That also happens early if this rank is idle and `called_upon()`, for another rank's report.
+    If a standstill is allowed to outlast `alarm` seconds, `on_alarm` is called then, and nothing
+    is killed.
     """
 
-    def __init__(self, on_hang: Callable[[Progress, str], None],
-                 called_upon: Callable[[], bool]) -> None:
+    def __init__(self, on_hang: Callable[[Progress, Dump], None], called_upon: Callable[[], bool],
+                 alarm: float, on_alarm: Callable[[Progress, Dump], None]) -> None:
+        self._alarm = alarm
+        self._on_alarm = on_alarm
         self._on_hang = on_hang
         self._called_upon = called_upon
         self._shared = mmap.mmap(-1, _SHARED.size)
         self.note(0, 0, math.inf, 'starting')
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 - closed in close()
-        faulthandler.register(_DUMP_SIGNAL, self._stacks, all_threads=True)
+        faulthandler.register(DUMP_SIGNAL, self._stacks, all_threads=True)
         self._trainer = os.getpid()
         forking.wait_until_safe()
         self._watcher = os.fork()
@@ -63,7 +75,7 @@ class Watchdog:
         with contextlib.suppress(ProcessLookupError, ChildProcessError):
             os.kill(self._watcher, signal.SIGKILL)
             os.waitpid(self._watcher, 0)
-        faulthandler.unregister(_DUMP_SIGNAL)
+        faulthandler.unregister(DUMP_SIGNAL)
         self._stacks.close()
 
     def _read(self) -> Progress:
@@ -74,29 +86,52 @@ class Watchdog:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler is for the trainer
-        last, idle_ticks = self._read(), 0
+        last, idle, glances, clock = self._read(), 0.0, 0, time.monotonic()
         while os.getppid() == self._trainer:
             time.sleep(_TICK_SECONDS)
-            now = self._read()
-            # Ticks, not the clock: time in which the whole job was frozen doesn't count.
-            idle_ticks = idle_ticks + 1 if now == last else 0
+            now, earlier, clock = self._read(), clock, time.monotonic()
+            # A tick counts for little more than itself: the whole job may have been frozen in it.
+            was_idle, tick = idle, min(clock - earlier, _LONGEST_TICK_SECONDS)
+            idle, glances = (idle + tick, glances + 1) if now == last else (0, 0)
             last = now
-            if idle_ticks * _TICK_SECONDS > now.timeout or (
-                    idle_ticks % 10 == 9 and self._called_upon()):
+            if idle > now.timeout or (glances % 10 == 9 and self._called_upon()):
+                workers = workers_of(self._trainer)
                 try:
-                    self._on_hang(now, self._dump_stacks())
+                    self._on_hang(now, self._dump(workers, idle))
                 finally:
                     if os.getppid() == self._trainer:
-                        os.kill(self._trainer, signal.SIGKILL)
+                        # A stuck worker would never notice that its trainer is gone.
+                        for pid in (self._trainer, *(worker.pid for worker in workers)):
+                            with contextlib.suppress(ProcessLookupError):
+                                os.kill(pid, signal.SIGKILL)
                 return
+            if now.timeout < math.inf and was_idle <= self._alarm < idle:
+                with contextlib.suppress(OSError):
+                    self._on_alarm(now, self._dump(workers_of(self._trainer), idle))
 
-    def _dump_stacks(self) -> str:
-        os.kill(self._trainer, _DUMP_SIGNAL)
-        descriptor, size = self._stacks.fileno(), 0
+    def _dump(self, workers: list[Worker], idle: float) -> Dump:
+        descriptor = self._stacks.fileno()
+
+        def sizes() -> list[int]:
+            return [os.fstat(descriptor).st_size, *(worker.size() for worker in workers)]
+
+        starts = now = sizes()
+        os.kill(self._trainer, DUMP_SIGNAL)
+        for worker in workers:
+            worker.ask_for_stacks()
         for _ in range(30):
             time.sleep(_TICK_SECONDS)
-            before, size = size, os.fstat(descriptor).st_size
-            if size and size == before:
+            before, now = now, sizes()
+            if now == before and all(size > start for size, start in zip(now, starts)):
                 break
-        return os.pread(descriptor, size, 0).decode(errors='replace') or (
-            'No stacks: the process takes no signals. It is stopped, or stuck in the kernel.\n')
+        stacks = os.pread(descriptor, now[0] - starts[0], starts[0]).decode(errors='replace')
+        stacks, stuck = stacks or _NO_STACKS, []
+        for worker, start in zip(workers, starts[1:]):
+            with contextlib.suppress(OSError, ValueError):  # it has ended
+                name, sample, seconds, text = worker.read(start)
+                doing = (f'has been loading sample {sample} for {describe_duration(seconds)}'
+                         if sample else 'is between samples')
+                stacks += f'\n{name} {doing}:\n{text or _NO_STACKS}'
+                if sample and seconds > idle / 2:
+                    stuck.append(f'{name} {doing}')
+        return Dump(stacks, stuck)

@@ -1,5 +1,10 @@
 import ctypes
+import os
+import re
 import time
+from datetime import timedelta
+
+import torch.distributed as dist
 
 from harness import Job, toy
 from harness.jobs import wait_for
@@ -51,3 +56,58 @@ def test_validation_has_its_own_timeout(tmp_path):
                             ('val', 24, 1): lambda runner: time.sleep(60)}, expect=-9)
     assert "no progress for 3s: rank 0 is in phase 'validation' after iteration 24" in launch.log
     wait_for(lambda: not launch.survivors(), 10)
+
+
+class StuckSample(toy.Samples):
+    def __getitem__(self, index):
+        if index == 7:
+            stuck_in_c()
+        return super().__getitem__(index)
+
+
+def test_it_names_a_stuck_worker_and_its_sample_and_leaves_no_orphan(tmp_path, loop):
+    toy.StuckSample = StuckSample
+    job = Job(tmp_path, loop=loop, workers=2, dataset='harness.toy.StuckSample',
+              hooks=hooks('3s')[:1 if loop == 'iter' else 2])
+    launch = job.launch(expect=-9)
+    assert re.fullmatch(r"rank 0 is in phase 'data' after iteration \d+(; rank 0's loader worker "
+                        r'\d \(process \d+\) has been loading sample 7 for [\d.]+s)+\n',
+                        report(job, 'summary.txt'))
+    assert 'in stuck_in_c' in report(job, 'rank_0.txt').partition('loading sample 7')[2]
+    wait_for(lambda: not launch.survivors(), 10)
+
+
+def test_watching_workers_changes_nothing(tmp_path):
+    job = Job(tmp_path, loop='iter', workers=1, hooks=hooks('10m')[:1])
+    job.launch()
+    job.assert_same_as_uninterrupted(hooks=[])
+
+
+def group_timeout(seconds):
+    """The ranks meet under the usual timeout first, so that a slow start doesn't count."""
+    def meet_again():
+        rank, size = toy.rank_and_size()
+        dist.barrier()
+        dist.destroy_process_group()
+        folder = os.path.dirname(os.environ['TOY_TRACE'])
+        dist.init_process_group('gloo', f'file://{folder}/meeting', rank=rank, world_size=size,
+                                timeout=timedelta(seconds=seconds))
+    return meet_again
+
+
+def test_it_fires_before_the_process_group_gives_up(tmp_path):
+    job = Job(tmp_path, ranks=2, samples=96, hooks=[dict(type='HangWatchdogHook')])
+    log = job.launch(before=group_timeout(10), at={4: hang_in_the_next_forward}, on_rank=1,
+                     expect=None).log
+    assert 'stands still for 5s (the process group gives up after 10s)' in log
+    assert report(job, 'summary.txt').startswith('rank 1 is behind')
+
+
+def test_a_longer_timeout_is_kept_and_the_stacks_are_written_in_time(tmp_path):
+    def stand_still(runner):
+        wait_for(lambda: len(list(job.work_dir.glob('hang_*_early/rank_*.txt'))) == 2)
+
+    job = Job(tmp_path, ranks=2, samples=96, epochs=1, hooks=hooks('1h'))
+    log = job.launch(before=group_timeout(8), at={4: stand_still}).log
+    assert 'No progress for 4s' in log and job.status['state'] == 'finished'
+    assert 'in stand_still' in report(job, 'rank_1.txt')
