@@ -1,7 +1,9 @@
+import fcntl
 import os
 import signal
 import subprocess
 import sys
+import termios
 import threading
 import time
 
@@ -135,3 +137,73 @@ def test_a_notebook_trains_on_after_ctrl_c_in_a_validation(tmp_path, loop):
     job = Job(tmp_path, loop=loop, at={('val', 24, 1): 'SIGINT'})
     job.launch(drive=drive)
     job.assert_same_as_uninterrupted()
+
+
+class Chatty(toy.Samples):
+    def __getitem__(self, index):
+        print('loading', index, flush=True)
+        return super().__getitem__(index)
+
+
+def test_ctrl_c_saves_though_it_has_ended_the_tee(tmp_path):
+    tees = []
+
+    def pipe_into_tee():
+        tees.append(subprocess.Popen(['tee', tmp_path / 'log'], stdin=subprocess.PIPE))
+        for descriptor in (1, 2):
+            os.dup2(tees[0].stdin.fileno(), descriptor)
+
+    def press(runner):
+        tees[0].send_signal(signal.SIGINT)  # it is the first to go
+        tees[0].wait()
+        os.kill(os.getpid(), signal.SIGINT)
+        print('from a hook', flush=True)
+
+    toy.Chatty = Chatty
+    job = Job(tmp_path, dataset='harness.toy.Chatty', workers=1, accumulate=10)
+    job.launch(before=pipe_into_tee, at={2: press}, expect=130)
+    assert (job.status['state'], job.status['iter']) == ('suspended', 10)
+    assert job.status['checkpoint'] == job.checkpoints[-1].name
+
+
+@pytest.mark.slow
+def test_ctrl_c_on_a_real_pipeline_gives_130(tmp_path):
+    job = Job(tmp_path, epochs=1000)
+    script = 'trap : INT; "$@" 2>&1 | tee log; exit ${PIPESTATUS[0]}'
+    shell = subprocess.Popen(['bash', '-c', script, 'bash', sys.executable, *job.command()],
+                             cwd=tmp_path, start_new_session=True, stdout=subprocess.DEVNULL)
+    try:
+        wait_for(lambda: len(job.steps) > 14, 200)
+    finally:
+        os.killpg(shell.pid, signal.SIGINT)
+    assert shell.wait(120) == 130
+    assert (job.status['state'], job.status['iter']) == ('suspended', len(job.steps))
+
+
+def test_a_hangup_suspends_unless_it_was_ignored_at_launch(tmp_path):
+    def hangups(disposition):
+        return lambda: signal.signal(signal.SIGHUP, disposition)
+
+    def close_the_terminal(runner):
+        master, terminal = os.openpty()
+        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+        for descriptor in (1, 2):
+            os.dup2(terminal, descriptor)
+        os.close(master)  # the kernel sends SIGHUP, and writes fail from now on
+        print('from a hook', flush=True)
+
+    job = Job(tmp_path, before=hangups(signal.SIG_DFL))
+    job.launch(at={5: 'group SIGHUP'}, workers=1, expect=75)
+    assert (job.status['iter'], job.status['reason']) == (5, 'SIGHUP')
+    job.launch(at={17: close_the_terminal}, expect=75)
+    assert (job.status['iter'], job.status['reason']) == (17, 'SIGHUP')
+    log = job.launch(at={20: 'group SIGHUP'}, workers=1, before=hangups(signal.SIG_IGN)).log
+    assert 'SIGHUP' not in log
+    job.assert_same_as_uninterrupted()
+
+
+def test_a_float_for_save_every_counts_seconds_and_the_log_says_so(tmp_path):
+    job = Job(tmp_path, epochs=1, hooks=[dict(type='AutoResumeHook', save_every=500.0, keep='2')])
+    log = job.launch().log
+    assert "save_every=500.0 is a float, so it counts seconds. Write 500 for iterations" in log
+    assert 'saves every 8m20s' in log and 'keeping 2' in log

@@ -170,3 +170,17 @@ def test_the_sbatch_template_and_slurm_train_sh(slurm, tmp_path, monkeypatch):
           GPUS_PER_NODE='0', CPUS_PER_TASK='1', CUDA_VISIBLE_DEVICES='',
           MASTER_PORT=str(free_port()))
     assert weights(work_dir) == weights('by hand')
+
+
+@pytest.mark.parametrize('launcher', ['', 'srun'])
+def test_a_trainer_killed_in_an_interactive_session_does_not_requeue_it(slurm, tmp_path, launcher):
+    job = Job(tmp_path)
+    command = shlex.join([sys.executable, *job.command(at={3: 'SIGTERM'})])
+    (tmp_path / 'typed').write_text(f'{launcher} {command} < /dev/null; exit\n')
+    session = 'import pty; pty.spawn(["bash", "--norc", "-i"])'
+    job_id = slurm('sbatch', '--parsable', '--requeue', f'--output={tmp_path}/slurm.log',
+                   f'--input={tmp_path}/typed', '--wrap',
+                   shlex.join([sys.executable, '-c', session]), HISTFILE='')
+    assert slurm.wait(job_id)['Restarts'] == '0'
+    assert 'will not be requeued from here: the trainer was started from an inter' in log_of(job)
+    assert (job.status['state'], job.status['wants_requeue']) == ('suspended', False)
