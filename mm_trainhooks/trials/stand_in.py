@@ -20,7 +20,7 @@ _LOADER = 'mm_trainhooks.stacks.trials'
 TRIAL_HOOK = 'MMTrainhooksTrial'
 # The trial's own AutoResumeHook replaces two; the rest end runs or share memory with real jobs.
 _NEVER_IN_A_TRIAL = {'AutoResumeHook', 'SamplerSkipIterationHook', 'HangWatchdogHook',
-                     'RuntimeProfiler', 'RuntimeProfilerV2', 'DataCacheOperator'}
+                     'RuntimeProfiler', 'RuntimeProfilerV2', 'DataCacheOperator', 'RecoveryHook'}
 # These would resume from the real run, write beside it, need validation, or profile as well.
 _NOT_IN_A_PROFILE = ('CheckpointHook', 'EarlyStoppingHook', 'ProfilerHook', 'AutoResumeHook',
                      'SamplerSkipIterationHook', 'CheckpointSaver', 'IterationTimer',
