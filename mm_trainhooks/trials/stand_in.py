@@ -90,6 +90,6 @@ def _hooks(cfg: dict[str, Any], plan: Plan, ours: set[str]) -> list[dict[str, An
                 *(entry for entry in entries if not name(entry).endswith(_NOT_IN_A_PROFILE))]
     own = next((entry for entry in entries if name(entry) == 'AutoResumeHook'), None)
     return [{**trial, 'compiled': bool(cfg.get('compile')), 'had_hook': own is not None},
-            {'type': 'mm_trainhooks.AutoResumeHook', 'exact': (own or {}).get('exact', True),
-             'save_every': None, 'exit_code': 0},
+            {'type': 'mm_trainhooks.AutoResumeHook', 'save_every': None, 'exit_code': 0,
+             **{key: own[key] for key in ('exact', 'carry', 'forget') if own and key in own}},
             *(entry for entry in entries if name(entry) not in _NEVER_IN_A_TRIAL)]
