@@ -31,6 +31,7 @@ def python(code, expect=0):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('code', [f'{THEIRS}import mm_trainhooks', f'import mm_trainhooks{THEIRS}'],
                          ids=['theirs first', 'ours first'])
 def test_a_projects_hook_keeps_the_bare_name(code):
@@ -65,6 +66,7 @@ def test_every_name_of_the_contract_is_importable():
             from mm_trainhooks import legacy
 
 
+@pytest.mark.slow
 def test_with_neither_stack_the_import_says_what_to_install():
     hidden = "import sys; sys.modules.update(mmengine=None, mmcv=None); import mm_trainhooks"
     assert 'pip install mmengine' in python(hidden, expect=1)

@@ -13,6 +13,7 @@ from mm_trainhooks.timing.report.history import History
 CONFIGS = Path(__file__).parents[2] / 'configs'
 
 
+@pytest.mark.slow
 def test_a_config_is_profiled_and_leaves_no_other_trace(tmp_path):
     pytest.importorskip('sklearn')
     pytest.importorskip('mmcv.transforms')

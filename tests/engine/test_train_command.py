@@ -87,6 +87,7 @@ def test_resume_takes_a_folder(tmp_path):
     assert status.read(tmp_path / 'second')['state'] == 'finished'
 
 
+@pytest.mark.slow
 def test_dist_train_runs_two_ranks_on_the_cpu(tmp_path):
     job = Job(tmp_path / 'a folder', samples=96)
     config = engine_job.config(job.options, job.work_dir)
