@@ -5,30 +5,25 @@ import argparse
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from ..base import arguments, files
 from ..base.arguments import UsageError
 from ..stopping.requests import Request
 from ..timing import records
-from ..trials.launch import TrainingCommand
-from . import report, train
-from .scratch import is_legacy
+from . import report
+from .scratch import add_trial_arguments, training_command
 from .work_dir import ask, empty_folder, read_status
 
 _POLL_SECONDS = 0.1
-_LEGACY_HOOKS: list[tuple[str, dict[str, Any]]] = [
-    ('IterationTimer', {}), ('RuntimeProfilerV2', {'wait': 30, 'interrupt': True})]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('target', type=Path, metavar='CONFIG|WORK_DIR')
     parser.add_argument('--work-dir', type=Path,
                         help='for a config: an empty folder to run in; a temporary one by default')
-    parser.add_argument('--cfg-options', nargs='+', default=[], metavar='KEY=VALUE',
-                        help='for a config: override its settings')
     parser.add_argument('--timeout', default='15m',
                         help='for a running job: how long to wait for its profile (default: 15m)')
+    add_trial_arguments(parser)
 
 
 def _scratch_folder(given: Path | None) -> Path:
@@ -38,13 +33,9 @@ def _scratch_folder(given: Path | None) -> Path:
 
 
 def _profile_config(args: argparse.Namespace) -> Path:
-    config = str(args.target)
     if args.target.suffix not in ('.py', '.json', '.yaml', '.yml'):
-        raise UsageError(f'{config} is neither a config file nor a work dir')
-    if is_legacy(args.target):
-        raise UsageError(f'{train.advice_for_legacy(config, _LEGACY_HOOKS)}\n\n'
-                         'Then run mm-trainhooks report on its work dir.')
-    command = TrainingCommand(args.target, [], args.cfg_options)
+        raise UsageError(f'{args.target} is neither a config file nor a work dir')
+    command = training_command(args.target, args)
     work_dir = _scratch_folder(args.work_dir)
     with tempfile.TemporaryDirectory(prefix='mm_trainhooks-plan-') as folder:
         command.launch(Path(folder), 'profile', interactive=True, work_dir=str(work_dir.absolute()))
@@ -54,8 +45,9 @@ def _profile_config(args: argparse.Namespace) -> Path:
 
 def _profile_job(args: argparse.Namespace) -> Path:
     work_dir = args.target
-    if args.cfg_options or args.work_dir:
-        raise UsageError('--cfg-options and --work-dir go with a config, not with a running job')
+    if args.cfg_options or args.work_dir or args.command:
+        raise UsageError('--cfg-options, --work-dir and a command go with a config, not with a '
+                         'running job')
     try:
         timeout = arguments.duration('--timeout', args.timeout)
     except ValueError as error:

@@ -20,13 +20,15 @@ def add_trial_arguments(parser: argparse.ArgumentParser) -> None:
 
 def is_legacy(config: Path) -> bool:
     if not stacks.has_engine():
+        if not stacks.has_legacy():
+            raise UsageError(stacks.NO_STACK)
         return True
     from ..stacks.engine import configs
     return configs.is_legacy(str(config))
 
 
 def training_command(config: Path, args: argparse.Namespace) -> TrainingCommand:
-    if not args.command and stacks.has_legacy() and is_legacy(config):
+    if not args.command and is_legacy(config):
         raise UsageError('on MMCV 1.x each project has a training script of its own. Give its '
                          f'command at the end, as in: -- python tools/train.py {config}')
     return TrainingCommand(config, args.command, args.cfg_options)

@@ -5,23 +5,21 @@ Takes every flag of mmdet3d's tools/train.py.
 from __future__ import annotations
 
 import argparse
-import ast
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
 from .. import hooks, stacks
 from ..base.arguments import UsageError
+from ..launching import hook_list
 from .scratch import is_legacy
-
-_HOOKS = {hook.__name__.lower(): hook for hook in hooks.PUBLIC}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('config')
     parser.add_argument('--work-dir', help='for logs and checkpoints; work_dirs/CONFIG by default')
-    parser.add_argument('--hooks', nargs='*', default=['AutoResumeHook'], metavar='HOOK',
-                        help='hooks to append, as AutoResumeHook or "AutoResumeHook(keep=3)"')
+    hook_list.add_argument(parser)
     parser.add_argument('--resume', nargs='?', const='auto', metavar='PATH',
                         help='a checkpoint, or a folder for its newest; the work dir by default')
     parser.add_argument('--amp', action='store_true', help='train in mixed precision')
@@ -39,29 +37,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--local_rank', '--local-rank', type=int, default=0)
 
 
-def _parse_hooks(text: str) -> list[tuple[str, dict[str, Any]]]:
-    """`Name`, `Name(key=literal)`, or several with commas between. Nothing is evaluated."""
-    parsed = []
-    try:
-        for node in ast.parse(f'[{text.strip()}]', mode='eval').body.elts:  # type: ignore[attr-defined]
-            called = node.func if isinstance(node, ast.Call) else node
-            name = getattr(called, 'id', None) or called.attr  # type: ignore[union-attr]
-            if name.lower() not in _HOOKS or getattr(node, 'args', None):
-                raise ValueError('the hooks are ' + ', '.join(
-                    hook.__name__ for hook in _HOOKS.values()) + ', and take keyword arguments')
-            arguments = {word.arg: ast.literal_eval(word.value)
-                         for word in getattr(node, 'keywords', ())}
-            _HOOKS[name.lower()](**arguments)  # fails now, and not after the model is built
-            parsed.append((_HOOKS[name.lower()].__name__, arguments))
-    except (SyntaxError, AttributeError):
-        raise UsageError(f'--hooks {text!r} is not a hook; try AutoResumeHook or '
-                         '"AutoResumeHook(save_every=\'30m\')"') from None
-    except (TypeError, ValueError) as error:
-        raise UsageError(f'--hooks {text!r}: {error}') from None
+def _checked(text: str) -> list[tuple[str, dict[str, Any]]]:
+    parsed = hook_list.parse(text)
+    for name, arguments in parsed:
+        try:
+            getattr(hooks, name)(**arguments)  # fails now, and not after the model is built
+        except (TypeError, ValueError) as error:
+            raise UsageError(f'--hooks {text!r}: {error}') from None
     return parsed
 
 
-def advice_for_legacy(config: str, wanted: list[tuple[str, dict[str, Any]]]) -> str:
+def _advice_for_legacy(config: str, wanted: list[tuple[str, dict[str, Any]]]) -> str:
     entries = ', '.join(
         f"dict(type='mm_trainhooks.{name}'"
         + ''.join(f', {key}={value!r}' for key, value in arguments.items()) + ')'
@@ -69,20 +55,23 @@ def advice_for_legacy(config: str, wanted: list[tuple[str, dict[str, Any]]]) -> 
     script = next((folder / 'tools/train.py' for folder in Path(config).absolute().parents
                    if (folder / 'tools/train.py').is_file()
                    and not (folder / 'mm_trainhooks').is_dir()), None)
-    return ("on MMCV 1.x each project has a training script of its own. Add these two lines to "
-            f"{config}, or their entries to the lists that it has:\n\n"
+    flag = [] if wanted == [('AutoResumeHook', {})] else ['--hooks', hook_list.as_text(wanted)]
+    command = ['mm-trainhooks', 'run', *flag, '--', 'python',
+               os.path.relpath(script) if script else 'tools/train.py', config]
+    return ('on MMCV 1.x each project has a training script of its own. Run it with the hooks:\n\n'
+            f'    {shlex.join(command)}\n\n'
+            f'Or add these two lines to {config}, or their entries to the lists that it has, and '
+            'run the script as before:\n\n'
             "    custom_imports = dict(imports=['mm_trainhooks'])\n"
-            f"    custom_hooks = [{entries}]\n\n"
-            "and run the project's script as before:\n\n"
-            f"    python {os.path.relpath(script) if script else 'tools/train.py'} {config}")
+            f'    custom_hooks = [{entries}]')
 
 
 def run(args: argparse.Namespace) -> int:
     if not os.path.isfile(args.config):
         raise UsageError(f'there is no config file at {args.config}')
-    wanted = [hook for text in args.hooks for hook in _parse_hooks(text)]
+    wanted = [hook for text in args.hooks for hook in _checked(text)]
     if is_legacy(Path(args.config)):
-        raise UsageError(advice_for_legacy(args.config, wanted))
+        raise UsageError(_advice_for_legacy(args.config, wanted))
     from ..stacks.engine import configs
 
     os.environ.setdefault('LOCAL_RANK', str(args.local_rank))

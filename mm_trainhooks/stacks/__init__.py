@@ -3,11 +3,17 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import logging
+import os
 from pathlib import Path
 from typing import Any
 
-_NO_STACK = ('mm_trainhooks needs an OpenMMLab stack, and this environment has none. Install '
-             'MMEngine (pip install mmengine), or MMCV 1.x (mmcv-full) for an older project.')
+from ..launching import VARIABLE
+from ..launching.startup.sitecustomize import watch_imported
+from ..run import UnsupportedError
+
+NO_STACK = ('mm_trainhooks needs an OpenMMLab stack, and this environment has none. Install '
+            'MMEngine (pip install mmengine), or MMCV 1.x (mmcv-full) for an older project.')
 
 
 def has_engine() -> bool:
@@ -23,8 +29,18 @@ def has_legacy() -> bool:
 
 def register_all() -> dict[str, Any]:
     """Registers with each installed stack, and returns the names of the newer one."""
-    names = [name for name, present in (('legacy', has_legacy()), ('engine', has_engine()))
-             if present]
-    if not names:
-        raise ImportError(_NO_STACK)
-    return [importlib.import_module(f'{__name__}.{name}').PUBLIC for name in names][-1]
+    public = None
+    if has_legacy():
+        try:
+            public = importlib.import_module(f'{__name__}.legacy').PUBLIC
+        except UnsupportedError as refusal:
+            if not has_engine():
+                raise
+            logging.getLogger('mm_trainhooks').warning('%s', refusal)
+    if has_engine():
+        public = importlib.import_module(f'{__name__}.engine').PUBLIC
+    if public is None:
+        raise ImportError(NO_STACK)
+    if VARIABLE in os.environ:  # a container's own PYTHONPATH hides the folder of `run`
+        watch_imported()
+    return public

@@ -1,16 +1,33 @@
 """Puts our classes into a stack's registries without ever taking a name from a project."""
 from __future__ import annotations
 
+import functools
+import inspect
+import weakref
 from typing import Any, Callable, Iterator, Mapping
 
 from .shared_internals import wrap_registration
 
 SCOPE = 'mm_trainhooks'
+_ARGUMENTS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def adapt(hook: type, base: type, module: str) -> type:
     """The hook as a subclass of the stack's `Hook`, to be found as `module.NAME`."""
-    return type(hook.__name__, (hook, base), {'__doc__': hook.__doc__, '__module__': module})
+    @functools.wraps(hook.__init__)  # type: ignore[misc]
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        super(adapted, self).__init__(*args, **kwargs)
+        given = inspect.signature(__init__).bind(self, *args, **kwargs).arguments
+        _ARGUMENTS[self] = {**dict(list(given.items())[1:len(args) + 1]), **kwargs}
+
+    adapted: Any = type(hook.__name__, (hook, base),
+                        {'__doc__': hook.__doc__, '__module__': module, '__init__': __init__})
+    return adapted
+
+
+def rebuild(hook: Any, adapted: Any, changes: dict[str, Any]) -> None:
+    """Before it is first called: as if the hook had been built with these arguments too."""
+    adapted.__init__(hook, **{**_ARGUMENTS.get(hook, {}), **changes})
 
 
 def _family(registry: Any) -> Iterator[Any]:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import IO, Any, Sequence
 
+from .. import launching
 from ..base import files
 from ..base.arguments import UsageError
 from . import stand_in
@@ -105,7 +106,8 @@ def log_path(folder: Path) -> Path:
 
 
 def _environment(task: str) -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if name != 'SUBMIT_SCRIPTS'}
+    env = {name: value for name, value in os.environ.items()
+           if not name.startswith(('SUBMIT_SCRIPTS', launching.VARIABLE))}
     if _PACKAGE_HOME.name not in ('site-packages', 'dist-packages'):  # a checkout, not installed
         env['PYTHONPATH'] = os.pathsep.join(filter(None, [env.get('PYTHONPATH'),
                                                           str(_PACKAGE_HOME)]))

@@ -50,6 +50,6 @@ def test_mistakes_are_explained(tmp_path, capsys):
             ([tmp_path], 'has no status.json'),
             ([tmp_path, '--timeout', 'soon'], "--timeout='soon' is not a duration"),
             ([tmp_path, '--cfg-options', 'a=1'], 'go with a config'),
-            ([tmp_path / 'old.py'], "dict(type='mm_trainhooks.RuntimeProfilerV2'")):
+            ([tmp_path / 'old.py'], 'as in: -- python tools/train.py')):
         assert cli.main(['profile', *map(str, arguments)]) == 2
         assert message in capsys.readouterr().err

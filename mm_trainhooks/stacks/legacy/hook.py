@@ -27,8 +27,8 @@ class LegacyHook(Hook):
         if name == 'priority':
             owners = (frame.f_locals.get('self') for frame in callers())
             runner = next((owner for owner in owners if isinstance(owner, BaseRunner)), None)
-            if runner is not None and not hasattr(runner, _ATTACHED):
-                setattr(runner, _ATTACHED, _Attachment(runner))
+            if runner is not None:
+                attachment_of(runner)
 
     def before_run(self, runner: Any) -> None:
         attachment = getattr(runner, _ATTACHED, None)
@@ -38,24 +38,35 @@ class LegacyHook(Hook):
                 "registered with an MMCV runner's register_hook, before run() is called.")
 
 
-class _Attachment:
+def attachment_of(runner: Any) -> Attachment:
+    if not hasattr(runner, _ATTACHED):
+        setattr(runner, _ATTACHED, Attachment(runner))
+    return getattr(runner, _ATTACHED)
+
+
+class Attachment:
     """Stays with a runner for life, and makes a run of each call of `run`."""
 
     def __init__(self, runner: BaseRunner) -> None:
         self._runner = runner
         self._launch = Launch(runner)
         self.running = False
+        # For `mm-trainhooks run`: the classes of the hooks that `before_training` will add.
+        self.coming: list[type] = []
+        self.before_training: Callable[[], None] = lambda: None
         patches = Patches()
         patches.wrap(runner, 'load_checkpoint', self._load_checkpoint)
         patches.wrap(runner, 'resume', self._resume)
         patches.wrap(runner, 'run', self._run)
+        patches.wrap(runner, 'val', self._val)
 
     def _load_checkpoint(self, original: Callable[..., Any], filename: Any, *args: Any,
                          **kwargs: Any) -> Any:
         path = os.fspath(filename)
         if not self.running and not is_served(CheckpointLoader, path):
             self._launch.load_from = path
-            if any(isinstance(hook, WeightLoader) for hook in self._runner.hooks):
+            if any(issubclass(kind, WeightLoader)
+                   for kind in (*map(type, self._runner.hooks), *self.coming)):
                 return {}  # it is loaded in `run`, under other keys
         load = functools.partial(with_served_files, original)
         return common.load_safely(CheckpointLoader, read_checkpoint, load, path, *args, **kwargs)
@@ -69,12 +80,20 @@ class _Attachment:
         elif not self._launch.resume_taken_over:
             original(checkpoint, *args, **kwargs)
 
+    def _val(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A script that only evaluates never comes to `run`, and needs its weights now."""
+        resume = self._launch.stock_resume
+        if not self.running and resume is not None:
+            resume()
+        return original(*args, **kwargs)
+
     def _run(self, original: Callable[..., Any], data_loaders: Any, workflow: Any, *args: Any,
              **kwargs: Any) -> Any:
         self.running = True
         try:
             run = cancellable.paused_run(self._runner)
             if run is None:
+                self.before_training()
                 report_clashes(HOOKS, self._runner)
                 self._launch.begin(data_loaders, workflow, args, kwargs)
                 run = LegacyRun(self._runner, self._launch)

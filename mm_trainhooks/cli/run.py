@@ -1,0 +1,22 @@
+"""Run any training command with our hooks, and start it again until it is done.
+
+Every MMEngine or MMCV runner that trains under the command gets the hooks. After a crash, a kill,
+or a hang that HangWatchdogHook ends, the command starts again. Exits with the job's own status.
+"""
+from __future__ import annotations
+
+import argparse
+
+from ..launching import hook_list
+from ..launching.launcher import Launcher
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    hook_list.add_argument(parser)
+    parser.add_argument('command', nargs='+', metavar='-- COMMAND',
+                        help='the training command, as you would type it')
+
+
+def run(args: argparse.Namespace) -> int:
+    hooks = [hook for text in args.hooks for hook in hook_list.parse(text)]
+    return Launcher(args.command, hook_list.as_text(hooks)).run()

@@ -1,0 +1,47 @@
+"""The value of `--hooks`, read without importing a hook."""
+from __future__ import annotations
+
+import argparse
+import ast
+from pathlib import Path
+from typing import Any, Sequence
+
+from ..base.arguments import UsageError
+
+
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('--hooks', nargs='*', default=['AutoResumeHook'], metavar='HOOK',
+                        help='hooks to add, as AutoResumeHook or "AutoResumeHook(keep=3)"; '
+                             'AutoResumeHook by default')
+
+
+def names() -> list[str]:
+    source = (Path(__file__).parents[1] / 'hooks/__init__.py').read_bytes()
+    return [alias.name for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)
+            for alias in node.names]
+
+
+def parse(text: str) -> list[tuple[str, dict[str, Any]]]:
+    """`Name`, `Name(key=literal)`, or several with commas between. Nothing is evaluated."""
+    known, parsed = {name.lower(): name for name in names()}, []
+    try:
+        for node in ast.parse(f'[{text.strip()}]', mode='eval').body.elts:  # type: ignore[attr-defined]
+            called = node.func if isinstance(node, ast.Call) else node
+            name = getattr(called, 'id', None) or called.attr  # type: ignore[union-attr]
+            if name.lower() not in known or getattr(node, 'args', None):
+                raise ValueError(f'the hooks are {", ".join(known.values())}, and take keyword '
+                                 'arguments')
+            parsed.append((known[name.lower()], {word.arg: ast.literal_eval(word.value)
+                                                 for word in getattr(node, 'keywords', ())}))
+    except (SyntaxError, AttributeError):
+        raise UsageError(f'--hooks {text!r} is not a hook; try AutoResumeHook or '
+                         '"AutoResumeHook(save_every=\'30m\')"') from None
+    except (TypeError, ValueError) as error:
+        raise UsageError(f'--hooks {text!r}: {error}') from None
+    return parsed
+
+
+def as_text(hooks: Sequence[tuple[str, dict[str, Any]]]) -> str:
+    return ', '.join(
+        name + (f'({", ".join(f"{key}={value!r}" for key, value in given.items())})' * bool(given))
+        for name, given in hooks)

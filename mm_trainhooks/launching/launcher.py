@@ -1,0 +1,139 @@
+"""Starts a command, and decides each time it ends whether to start it again."""
+from __future__ import annotations
+
+import signal
+from typing import Sequence
+
+from ..base.arguments import UsageError
+from ..stopping.clusters import RequeueError
+from ..stopping.slurm import Slurm
+from . import channel, processes
+from .attempt import Attempt, Signals, say
+from .channel import Order
+from .outcome import Outcome
+from .processes import Process
+from .work_dirs import WorkDirs
+
+MOST_IDLE_LAUNCHES = 3
+_NO_RUNNER = (
+    'no runner took the hooks, so nothing was saved for a resume. Either the command ended before '
+    "it trained with MMEngine's or MMCV's runner, or its Python was out of reach: a script must "
+    'add to PYTHONPATH and not replace it, Python must run without -I, -E and -S, and other nodes '
+    'and containers must see this folder and this package under the same paths.')
+
+
+class Progress:
+    """Counts the launches in a row that got no further."""
+
+    def __init__(self) -> None:
+        self.idle = 0
+        self._starts: set[int] = set()
+        self._promised = False
+
+    def add(self, outcome: Outcome) -> None:
+        if outcome.start is not None and outcome.start not in self._starts:
+            self._starts.add(outcome.start)
+            self.idle, self._promised = 0, False
+        if outcome.status.get('relaunch'):
+            self.idle, self._promised, self._starts = 0, False, set()  # a rollback goes back
+        elif outcome.saved and not self._promised:
+            # Taken on trust once: a script may wipe its work dir, and would loop for ever.
+            self.idle, self._promised = 0, True
+        else:
+            self.idle += 1
+
+
+class Launcher:
+    def __init__(self, words: Sequence[str], hooks: str) -> None:
+        self._words, self._hooks = words, hooks
+        self._signals = Signals()
+        self._progress = Progress()
+        self._work_dirs = WorkDirs(words)
+        self._resumes: bool | None = None  # unknown until a runner has taken the hooks
+
+    def run(self) -> int:
+        processes.adopt_orphans()
+        with self._signals.held(), channel.inbox() as inbox:
+            order = Order(self._hooks, inbox, Process.current())
+            env = order.environment()
+            while True:
+                code = self._conclude(self._launch(order, env))
+                if code is not None:
+                    return code
+
+    def _launch(self, order: Order, env: dict[str, str]) -> Outcome:
+        attempt = Attempt(order, self._signals, self._work_dirs.check)
+        try:
+            attempt.follow(self._words, env)
+        except OSError as error:
+            if error.filename != self._words[0]:
+                raise
+            raise UsageError(f'{self._words[0]} could not be started: {error.strerror}') from None
+        self._signals.drain()
+        outcome = Outcome(attempt.code or 0, attempt.notes)
+        if outcome.notes:
+            self._resumes = outcome.notes[0].resumes
+            if outcome.is_clean:
+                self._work_dirs.forget()
+            elif self._resumes:
+                self._work_dirs.left_unfinished(outcome.notes[0].work_dir)
+        return outcome
+
+    def _conclude(self, outcome: Outcome) -> int | None:
+        """The exit status, or None to start the command again."""
+        stop = self._signals.first or outcome.stop_signal
+        if self._resumes is None:
+            if not stop:
+                say(_NO_RUNNER)
+            return 128 + stop if stop and outcome.code else outcome.code
+        if outcome.refusal:
+            say(f'not starting the command again: {outcome.refusal}')
+            return 2
+        if outcome.state == 'suspended' and not outcome.status.get('relaunch'):
+            requeued = outcome.status.get('wants_requeue') and self._requeue()
+            return 0 if requeued else outcome.exit_code
+        killed_after_the_end = outcome.state == 'finished' and outcome.code == 128 + signal.SIGKILL
+        if outcome.is_clean and (stop or not killed_after_the_end):
+            if outcome.code and not stop:
+                say(f'training is {outcome.state}, but the command exited with {outcome.code}.')
+            return outcome.code
+        self._progress.add(outcome)
+        obstacle = self._obstacle(outcome)
+        if stop:
+            say(f'stopped by {signal.Signals(stop).name} while no checkpoint could be saved.')
+            # The job would have asked for this itself, had it been training.
+            return 0 if stop != signal.SIGINT and not obstacle and self._requeue() else 128 + stop
+        if obstacle:
+            say(f'giving up, because {obstacle}. The cause: {outcome.cause}')
+            return outcome.exit_code or 1
+        say(f'starting the command again. The cause: {outcome.cause}')
+        return None
+
+    def _obstacle(self, outcome: Outcome) -> str | None:
+        if outcome.status.get('relaunch') is False:
+            return 'the job asked not to be started again'
+        if outcome.status.get('asked_to_stop'):
+            return 'the job had been asked to stop'
+        if outcome.status.get('requeued'):
+            return 'the job is requeued'
+        if not self._resumes:
+            return 'without AutoResumeHook the job would start over'
+        if self._work_dirs.wander:
+            return 'each launch has a new work dir, and so would start over'
+        if self._progress.idle >= MOST_IDLE_LAUNCHES:
+            return f'{MOST_IDLE_LAUNCHES} launches in a row got no further'
+        return None
+
+    @staticmethod
+    def _requeue() -> bool:
+        """From the host, for a job that could not do it itself."""
+        slurm = Slurm.detect()
+        if slurm is None:
+            return False
+        try:
+            slurm.requeue(None)
+        except RequeueError as error:
+            say(f'{slurm.name} is not requeued: {error}.')
+            return False
+        say(f'{slurm.name} is requeued.')
+        return True

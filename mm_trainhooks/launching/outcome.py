@@ -1,0 +1,81 @@
+"""What became of one start of the command. Its exit status alone does not tell.
+
+torchrun exits with 1 after a suspension, and `python train.py | tee log` with 0 after a crash.
+"""
+from __future__ import annotations
+
+import signal
+from typing import Any
+
+from ..base.process import STOP_SIGNALS
+from ..base.text import name_some
+from .attempt import status_of
+from .channel import Note
+
+_ENDED = ('finished', 'cancelled')
+_SUSPENDED = 75
+
+
+class Outcome:
+    def __init__(self, code: int, notes: list[Note]) -> None:
+        self.code = code
+        self.notes = _deciding(notes)
+        self.status: dict[str, Any] = status_of(self.notes[0]) if self.notes else {}
+        self.state: str | None = self.status.get('state')
+        self.start = next((note.start for note in self.notes if note.start is not None), None)
+        self.saved = self.status.get('launches_without_progress') == 0
+        self.refusal = next((note.error for note in self.notes if note.refused), None)
+        self._own_code = next((note.exit_code for note in self.notes
+                               if note.exit_code is not None), None)
+
+    @property
+    def is_clean(self) -> bool:
+        """Training was not cut short, whatever the command did afterwards."""
+        if self.state is not None:
+            return self.state in _ENDED
+        return not self.code and not any(note.error for note in self.notes)
+
+    @property
+    def stop_signal(self) -> int | None:
+        """Of a stop that came when training could not act on it."""
+        if self._own_code == 128 + signal.SIGINT:
+            return signal.SIGINT
+        # Once training runs, these are the marks of a launcher that cleared up after a crash.
+        return self.code - 128 if self.start is None and self.code - 128 in STOP_SIGNALS else None
+
+    @property
+    def exit_code(self) -> int:
+        if self._own_code is not None:
+            return self._own_code
+        if self.state == 'suspended':  # and killed on its way out
+            return 0 if self.status.get('requeued') else _SUSPENDED
+        return self.code or int(not self.is_clean)
+
+    @property
+    def cause(self) -> str:
+        failed = sorted((note for note in self.notes if note.error),
+                        key=lambda note: note.error_time)
+        reason = self.status.get('reason') if self.state not in _ENDED else None
+        reason = reason or next((note.error for note in failed), None)
+        silent = [str(note.rank) for note in self.notes if not note.closed and not note.error]
+        if failed and silent:
+            return f'{reason}; rank {name_some(silent)} ended without a word, as after a kill'
+        if reason:
+            return reason
+        when = ' before training began' * (self.start is None)
+        if 0 < self.code - 128 < 32:
+            return f'the command died of {signal.Signals(self.code - 128).name}{when}'
+        if silent:
+            return f'the trainer ended without a word{when}, as after a kill'
+        return f'the command exited with {self.code}{when}'
+
+
+def _deciding(notes: list[Note]) -> list[Note]:
+    """The ranks of the last run that is unfinished: a script may train several, or try again."""
+    runs: dict[str, dict[int, Note]] = {}
+    for note in sorted(notes, key=lambda note: note.began):
+        runs.setdefault(note.work_dir, {})[note.rank] = note
+    ranks = [[run[rank] for rank in sorted(run)] for run in runs.values()]
+    unfinished = [run for run in ranks
+                  if run[0].resumes and status_of(run[0]).get('state') not in _ENDED]
+    return (unfinished or ranks or [[]])[-1]

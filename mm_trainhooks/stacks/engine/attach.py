@@ -1,0 +1,13 @@
+"""What `launching/startup` calls when an MMEngine runner is about to train."""
+from __future__ import annotations
+
+from typing import Any
+
+from mmengine.registry import HOOKS
+
+from .. import attach
+from .hook import EngineHook
+
+
+def equip(runner: Any) -> None:
+    attach.add_hooks(runner, HOOKS.get, EngineHook)
