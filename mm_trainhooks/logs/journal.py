@@ -5,7 +5,6 @@ mark that fits, the log is joined anew from what there is, by the positions that
 """
 from __future__ import annotations
 
-import math
 import os
 import re
 import time
@@ -17,7 +16,8 @@ from typing import Dict, Iterable, Iterator, List, Optional, Tuple
 from ..base import files
 
 # When a row was written: iterations trained, then 1 for a validation, which follows the last.
-Moment = Tuple[float, int]
+Moment = Tuple[int, int]
+SOME_VALIDATION = (-1, 1)  # whose row does not tell; taken to follow the row before it
 Row = Tuple[Optional[Moment], bytes]
 Mark = Dict[str, List[int]]  # for each file: its size, and a checksum of its last bytes
 
@@ -117,27 +117,36 @@ class Journal(ABC):
 
 
 def join(launches: list[Iterable[Row]], limit: Moment) -> Iterator[bytes]:
-    """The rows up to `limit`, from launches in order. Each launch is gone through twice.
+    """The rows up to `limit`, from launches in order. Each launch is begun twice.
 
-    A launch takes over from all before it at its first row. Rows that name no moment go with the
-    one before them, and those at the head of a launch are kept only if nothing came before.
+    A launch takes over from all before it at its first row. A row with no moment goes with the one
+    before it; at the head of a launch it is a header, of which the first is kept.
     """
-    ends: list[Moment] = []
-    end: Moment = (limit[0], limit[1] + 1)
-    for rows in reversed(launches):
-        ends.insert(0, end)
-        end = min(end, next((moment for moment, _ in rows if moment is not None), (math.inf, 0)))
-    first = True
-    for rows, end in zip(launches, ends):
-        head: list[bytes] = []
-        begun = False
+    starts = [next((moment for moment, _ in rows if moment and moment != SOME_VALIDATION), None)
+              for rows in launches]
+    last: Moment | None = None
+    for number, (rows, start) in enumerate(zip(launches, starts)):
+        end = min(filter(None, starts[number + 1:]), default=None)
+        if start and end and start > end:
+            continue
+        header: list[bytes] | None = []
+        repeating = last is not None and last[1] == 1
         for moment, data in rows:
-            if moment is not None and moment >= end:
+            if moment is None:
+                if header is None:
+                    yield data
+                else:
+                    header.append(data)
+                continue
+            if moment == SOME_VALIDATION:
+                if repeating:  # the launch before was killed after this validation
+                    continue
+                moment = (last[0] if last else 0, 1)
+            if end and moment >= end:
                 break
-            if moment is not None and not begun:
-                yield from head if first else ()
-                begun, first = True, False
-            if begun:
-                yield data
-            else:
-                head.append(data)
+            if moment > limit:
+                return
+            if last is None:
+                yield from header or ()
+            header, repeating, last = None, False, moment
+            yield data

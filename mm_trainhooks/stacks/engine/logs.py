@@ -13,7 +13,7 @@ from mmengine.hooks import LoggerHook
 from ...base import files
 from ...base.arguments import is_url
 from ...base.patching import class_names
-from ...logs.journal import Moment
+from ...logs.journal import SOME_VALIDATION, Moment
 from ...logs.keeper import LogKeeper
 from ...logs.mlflow_run import MlflowRun
 from ...logs.wandb_run import WandbRun
@@ -82,10 +82,10 @@ class EngineLogKeeper(LogKeeper):
             return None
         return self._validation_moment(step) if validation else (step, 0)
 
-    def _validation_moment(self, step: int) -> Moment | None:
+    def _validation_moment(self, step: int) -> Moment:
         if not any(hook.log_metric_by_epoch for hook in self._loggers):
             return step, 1
-        return (step * len(self.run.loader), 1) if self.run.by_epoch else None
+        return (step * len(self.run.loader), 1) if self.run.by_epoch else SOME_VALIDATION
 
     def open_trackers(self) -> None:
         for kind, module, tracker, start in (('Wandb', 'wandb', WandbRun, self._start_wandb),

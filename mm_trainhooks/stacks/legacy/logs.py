@@ -8,7 +8,7 @@ from typing import Any, Callable
 from ...base import files
 from ...base.arguments import is_url
 from ...base.patching import Patches, class_names
-from ...logs.journal import Moment
+from ...logs.journal import SOME_VALIDATION, Moment
 from ...logs.keeper import LogKeeper
 from ...logs.mlflow_run import MlflowRun
 from ...logs.wandb_run import WandbRun
@@ -51,7 +51,7 @@ class LegacyLogKeeper(LogKeeper):
         run = self.run
         if row.get('mode') != 'train':  # its `iter` counts the batches of the validation
             whole = run.by_epoch and all(hook.by_epoch for hook in run.evaluators)  # type: ignore[attr-defined]
-            return (row['epoch'] * len(run.loader), 1) if whole else None
+            return (row['epoch'] * len(run.loader), 1) if whole else SOME_VALIDATION
         in_epoch = run.by_epoch and self._hooks('Text')[0].by_epoch
         return row['iter'] + ((row['epoch'] - 1) * len(run.loader) if in_epoch else 0), 0
 

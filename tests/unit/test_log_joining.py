@@ -1,0 +1,35 @@
+import random
+
+from mm_trainhooks.logs.journal import SOME_VALIDATION, join
+
+
+def launch(start, stop, pending, named):
+    """A row every 2 iterations, and a validation every 6."""
+    rows = [(None, 'header')]
+    for iteration in range(start, stop + 1):
+        if iteration > start and iteration % 2 == 0:
+            rows.append(((iteration, 0), f'train {iteration}'))
+        if iteration % 6 == 0 and (iteration > start or pending):
+            rows.append(((iteration, 1) if named else SOME_VALIDATION, f'val {iteration}'))
+    return rows
+
+
+def test_any_history_of_kills_joins_to_the_rows_of_one_launch():
+    draw = random.Random(0)
+    for _ in range(500):
+        named, launches, start, pending = draw.random() < 0.5, [], 0, False
+        for _ in range(draw.randint(1, 6)):
+            stop = start + draw.randint(2, 15)
+            launches.append(launch(start, stop, pending, named))
+            saved = draw.randint(start, stop)
+            if saved > start:
+                start, pending = saved, saved % 6 == 0 and draw.random() < 0.5
+        wanted = [text for _, text in launch(0, start, False, named)]
+        wanted = wanted[:-1] if pending else wanted
+        assert list(join(launches, (start, int(not pending)))) == wanted * (start > 1)
+
+
+def test_a_launch_from_the_beginning_replaces_all_before_it():
+    launches = [launch(0, 6, False, False)[:-1], launch(6, 9, True, False),
+                launch(0, 7, False, False)]
+    assert list(join(launches, (7, 1))) == [text for _, text in launches[-1]]
