@@ -24,6 +24,7 @@ class Slice(NamedTuple):
 class Stop(NamedTuple):
     iteration: int
     label: str
+    until: int | None = None  # for an incident, which is drawn as a band
 
 
 def stacked_bar(slices: Sequence[Slice], full: float) -> str:
@@ -89,7 +90,15 @@ class _Frame:
                        f'{tick:,.0f}</text>' for tick in _ticks(self._first, self._last, 1))
         lines = ''.join(f'<path class="stop" d="M{self.x(stop.iteration)} {_TOP}'
                         f'V{_HEIGHT - _BOTTOM}"><title>{escape(stop.label)}</title></path>'
-                        for stop in stops if self._first <= stop.iteration <= self._last)
+                        for stop in stops
+                        if stop.until is None and self._first <= stop.iteration <= self._last)
+        for stop in stops:
+            if stop.until and stop.iteration <= self._last and stop.until > self._first:
+                left = self.x(max(stop.iteration - 1, self._first))
+                width = max(self.x(min(stop.until, self._last)) - left, 2)
+                lines += (f'<rect class="incident" x="{left}" y="{_TOP}" width="{width:.1f}" '
+                          f'height="{_HEIGHT - _TOP - _BOTTOM}"><title>{escape(stop.label)}'
+                          '</title></rect>')
         return (f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
                 f'{grid}{axis}{marks}{lines}</svg>')
 

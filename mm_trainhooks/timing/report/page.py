@@ -4,7 +4,7 @@ from __future__ import annotations
 import re
 import time
 from html import escape
-from typing import Mapping
+from typing import Mapping, Sequence
 
 from ...base import units
 from ...base.arguments import describe_duration
@@ -46,6 +46,7 @@ th{text-align:left;color:var(--dim);font-weight:400}
 .key{display:inline-block;width:10px;height:10px;border-radius:2px;margin-right:8px}
 svg{width:100%;display:block}text{fill:var(--dim);font-size:11px}.grid{stroke:var(--rule)}
 .stop{stroke:var(--ink);stroke-width:1.5;stroke-dasharray:4 3}circle{fill:#d1495b}
+.incident{fill:#d1495b;opacity:.35}
 polyline{fill:none;stroke:#3b76c4;stroke-width:1.5;stroke-linecap:round;stroke-linejoin:round}
 '''
 
@@ -84,7 +85,7 @@ def _endings(history: History) -> list[str]:
             else launch['state'] for launch in history.launches]
 
 
-def _over_time(history: History) -> list[str]:
+def _over_time(history: History, incidents: Sequence[tuple[int, int, str]]) -> list[str]:
     points = history.points
     if not points:
         return []
@@ -92,7 +93,8 @@ def _over_time(history: History) -> list[str]:
              for launch, ending in zip(history.launches, _endings(history))
              if ending not in ('running', 'finished')]
     note = 'by iteration' + ', on rank 0' * (len(history.ranks) > 1) + (
-        '; dashed lines are stops' if stops else '')
+        '; dashed lines are stops' if stops else '') + '; red bands are incidents' * bool(incidents)
+    stops += [Stop(first, label, last) for first, last, label in incidents]
     return [
         _section('Phases', note, charts.layers('Phases', points, _STEP_COLORS, stops)),
         _section('Loss', note, charts.curve('Loss', points, 'total_loss', stops)),
@@ -129,13 +131,14 @@ def _launches(history: History) -> str:
         f'{rows}</table>'))
 
 
-def render(history: History) -> str:
+def render(history: History, incidents: Sequence[tuple[int, int, str]] = ()) -> str:
+    """Each incident has its first and last iteration, and a description."""
     wall = [Slice(_WALL_COLORS[kind], label, seconds, text) for (kind, seconds), (label, text, _)
             in zip(history.wall.items(), summary.wall_rows(history.wall))]
     sections = [
         _section('A step', 'in the last launch',
                  charts.breakdown(_step_slices(history.means)) if history.means else ''),
-        *_over_time(history),
+        *_over_time(history, incidents),
         _costs('Slowest transforms', f'a sample{history.profile_note}', history.transforms,
                _STEP_COLORS['data']),
         _costs('Slowest operators', f'own {"GPU" if history.profile.get("on_device") else "CPU"} '
