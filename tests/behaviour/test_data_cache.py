@@ -68,7 +68,7 @@ def test_alone_it_reaches_workers_that_the_loop_started_early(tmp_path, root):
 
 @pytest.mark.skipif(not HAS_LOADER, reason='needs LoadImageFromFile')
 @pytest.mark.parametrize('dataset, start_method', [
-    ('Images', 'spawn'), ('ImagesByClient', 'fork'),
+    pytest.param('Images', 'spawn', marks=pytest.mark.slow), ('ImagesByClient', 'fork'),
     *[('ImagesByName', 'fork')] * (STACK == 'engine')])
 def test_stock_image_loading(tmp_path, root, dataset, start_method):
     job = cached(tmp_path, root, split=('points', 'images'), epochs=1, validate=False, workers=1,

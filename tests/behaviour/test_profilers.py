@@ -13,7 +13,7 @@ from harness.jobs import wait_for
 from mm_trainhooks import cli
 from mm_trainhooks.run import UnsupportedError
 from mm_trainhooks.stopping.requests import Request
-from mm_trainhooks.timing.profiler.capture import FRAGILE
+from mm_trainhooks.timing.profiler.capture import FRAGILE, HAS_STACKS
 from mm_trainhooks.timing.profiler.transforms import REST, TransformTimer
 from mm_trainhooks.timing.report.history import History
 from mm_trainhooks.timing.report.verdict import findings
@@ -107,7 +107,7 @@ def test_the_schedule_counts_from_this_launch(tmp_path, loop):
         events = read_trace(path)
         assert any([4, 8] in event.get('args', {}).get('Input Dims', ()) for event in events)
         assert '[memory]' in names(path)
-        assert ('toy.py' in path.read_text(encoding='utf-8')) != FRAGILE
+        assert ('toy.py' in path.read_text(encoding='utf-8')) == HAS_STACKS
 
 
 def test_a_trace_leaves_out_validation_and_goes_on_after_it(tmp_path, loop):

@@ -13,7 +13,7 @@ from ...run.protocol import Run
 from .. import records
 from ..clock import PhaseClock
 from . import operators
-from .capture import FRAGILE, Capture, StacksLostError, Turns
+from .capture import HAS_STACKS, Capture, StacksLostError, Turns
 from .operators import Operators
 
 _PROBE_LEAD_STEPS = 2  # one to attach, and one to learn about a custom train_step
@@ -47,9 +47,9 @@ class Session(Listener):
 
     def _start(self, warmup: int = 0) -> None:
         if self._turns.take(self):
-            if self._stacks and FRAGILE:
+            if self._stacks and not HAS_STACKS:
                 self._stacks = False
-                self._run.say('Profiling without Python stacks, which can crash this torch.')
+                self._run.say('Profiling without Python stacks, which need torch 1.13 or later.')
             self._capture = Capture(self._run, self._stacks, warmup)
             self._capture.start()
             self._spoil_timing()
