@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import logging
+from typing import Any
 
 from ..base import arguments, units
 from ..logs.scalars import ScalarLog
@@ -8,7 +9,7 @@ from ..resume.settings import Settings
 from ..run.events import Listener, Step
 from ..run.probe import StepProbe
 from ..run.protocol import Run
-from ..timing import stragglers
+from ..timing import memory_watch, stragglers
 from ..timing.clock import Laps, PhaseClock, Totals
 from ..timing.recorder import Recorder
 
@@ -17,6 +18,8 @@ _LEAST_STEPS_A_LINE = 100
 
 class IterationTimer(Listener):
     """Logs where the time of a step goes, and records it for ``mm-trainhooks report``.
+
+    Also warns of memory that keeps growing.
 
     Args:
         warmup_iter: Iterations at the start of each launch that are left out.
@@ -30,6 +33,8 @@ class IterationTimer(Listener):
         self._clock = run.shared(PhaseClock)
         self._clock.warmup = self.warmup_iter
         self._recorder = run.shared(Recorder)
+        self._memory = run.shared(memory_watch.MemoryWatch)
+        self._growing: set[str] = set()  # the kinds of memory that the log has warned of
         self._laps = Laps(self._clock.totals)
         self._steps_since_line = 0
         self._blamed: tuple[int, str] | None = None
@@ -56,7 +61,9 @@ class IterationTimer(Listener):
         """Every rank enters."""
         seconds = sum(totals.seconds.values())
         means = totals.means
-        ranks = run.ranks.gather((means, totals.samples, self._recorder.measure_memory()))
+        ranks = run.ranks.gather((means, totals.samples, self._recorder.measure_memory(),
+                                  self._memory.warnings))
+        self._pass_on_growth(run, [rank[3] for rank in ranks])
         if not ranks or not all(rank[0] for rank in ranks):
             return {}
         rate, peak = sum(rank[1] for rank in ranks) / seconds, max(rank[2] for rank in ranks)
@@ -69,6 +76,14 @@ class IterationTimer(Listener):
             dict(enumerate(rank[0] for rank in ranks)))))
         return {**{f'timing/{phase}': mean for phase, mean in means.items()},
                 'timing/samples_per_second': rate, 'timing/peak_memory': peak}
+
+    def _pass_on_growth(self, run: Run, by_rank: list[dict[str, Any]]) -> None:
+        """Rank 0 warns for itself at once. The log shows no other rank's warnings."""
+        for rank, warnings in enumerate(by_rank):
+            for kind in warnings.keys() - self._growing:
+                self._growing.add(kind)
+                if rank:
+                    run.warn(memory_watch.describe(warnings[kind]))
 
     def _name_straggler(self, run: Run, straggler: stragglers.Straggler | None) -> None:
         blamed = straggler and (straggler.rank, straggler.phase)

@@ -28,3 +28,6 @@ WALL = {
 
 # What comes back again and again, and so belongs in an estimate of the time left.
 RECURRING = ('validation', 'saving', 'between_epochs')
+
+# The share of a step from which a wait for data is worth a change.
+DATA_SHARE = 0.15

@@ -12,15 +12,18 @@ from typing import Any
 import torch
 
 from ..base.devices import on_accelerator
+from ..base.patching import class_names
 from ..base.process import process_start
 from ..logs.scalars import ScalarLog
 from ..run.events import Listener, Step
 from ..run.protocol import Run
 from . import phases, records
 from .clock import PhaseClock, TimedStep, Totals
+from .memory_watch import MemoryWatch
 from .series import Series
 
 _CURVES = {'total_loss': 'loss', 'grad_norm': 'grad_norm'}  # `loss` is taken, by the phase
+_MIXED_PRECISION = {'AmpOptimWrapper', 'ApexOptimWrapper', 'Fp16OptimizerHook'}
 _FIRST_WRITE_SECONDS = 5
 _WRITE_SECONDS = 30
 
@@ -29,6 +32,16 @@ def _usable_cpus() -> int:
     if hasattr(os, 'sched_getaffinity'):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def _has_mixed_precision(run: Run) -> bool:
+    wrapper = getattr(run.runner, 'optim_wrapper', None)
+    owners = (*run.hooks, *(wrapper.values() if hasattr(wrapper, 'values')
+                            else [wrapper]))
+    return (any(class_names(owner) & _MIXED_PRECISION for owner in owners)
+            or any(getattr(module, 'fp16_enabled', False) for module in run.model.modules())
+            or any(each.dtype in (torch.float16, torch.bfloat16)
+                   for each in run.model.parameters()))
 
 
 def _as_keys(totals: Totals) -> dict[str, Any]:
@@ -44,6 +57,7 @@ class Recorder(Listener):
         self.peak_memory = 0
         self._run = run
         self._clock = run.shared(PhaseClock)
+        self._memory = run.shared(MemoryWatch)
         self._path = records.rank_path(run.work_dir, run.ranks.rank)
         self._launch: dict[str, Any] = {}
         self._earlier: list[dict[str, Any]] = []
@@ -77,6 +91,7 @@ class Recorder(Listener):
             'world_size': run.ranks.size, 'cpus': _usable_cpus(),
             'num_workers': loader.num_workers,
             'persistent_workers': bool(loader.persistent_workers),
+            'mixed_precision': _has_mixed_precision(run),
             'by_epoch': run.by_epoch, 'first_iter': run.position.iter, 'max_iters': run.max_iters}
         self._due = time.monotonic() + _FIRST_WRITE_SECONDS
         self.write()
@@ -101,7 +116,7 @@ class Recorder(Listener):
         self._request = self._run.position.iter, self._clock.totals.since(Totals())
 
     def _curves(self) -> dict[str, float]:
-        values = {}
+        values: dict[str, float] = dict(self._memory.latest)
         for name, logged_as in _CURVES.items():
             value = self._scalars.latest(logged_as)
             if value is not None:
@@ -150,7 +165,8 @@ class Recorder(Listener):
         totals, wall = self._clock.totals, self._clock.wall_so_far()
         wall['starting'] = wall.get('starting', 0) + self._unrecorded
         launch = {**self._launch, 'updated': time.time(), 'last_iter': self._run.position.iter,
-                  **_as_keys(totals), 'wall': wall, 'peak_memory': self.measure_memory()}
+                  **_as_keys(totals), 'wall': wall, 'peak_memory': self.measure_memory(),
+                  'memory_growth': self._memory.warnings}
         if self._request is not None:
             iteration, before = self._request
             launch['since_request'] = {'requested_at': iteration, **_as_keys(totals.since(before))}

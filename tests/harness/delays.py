@@ -2,11 +2,14 @@
 
 It holds a place, such as `forward`, and perhaps a rank: `forward@1`.
 """
+import inspect
 import os
 import tempfile
 import time
 
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from mm_trainhooks.base.ranks import rank_and_size
 
@@ -91,3 +94,74 @@ class TwoHeads(toy.Net):
     def forward(self, x, y):
         loss = super().forward(x, y)['loss_cls']
         return {'loss_cls': [0.25 * loss, 0.75 * loss]}
+
+
+class RarelySlow:
+    def __call__(self, sample):
+        if sample['index'] % 100 == 7:
+            time.sleep(10 * SECONDS)
+        return sample
+
+
+class RareSamples(Samples):
+    def __init__(self, size, training=True):
+        super().__init__(size, training)
+        self.pipeline.transforms.append(RarelySlow())
+
+
+class _SlowGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, place):
+        context.place = place
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        pause(f'{context.place} backward')
+        return gradient, None
+
+
+class Block(nn.Module):
+    def __init__(self, place, inputs, width=16):
+        super().__init__()
+        self.place = place
+        self.layers = nn.Sequential(nn.Linear(inputs, width), nn.ReLU(inplace=True),
+                                    nn.Dropout(0.1), nn.Linear(width, 16))
+
+    def forward(self, x):
+        pause(self.place)
+        return self.layers(_SlowGradient.apply(x, self.place))
+
+
+class Assigner:
+    def assign(self, y):
+        pause('assigner')
+        return y
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.classes, self.assigner = nn.Linear(16, 3), Assigner()
+
+    def forward(self, x):
+        return self.classes(x)
+
+    def loss(self, x, y):
+        return nn.functional.cross_entropy(self(x), self.assigner.assign(y))
+
+
+class Detector(nn.Module):
+    """Its neck is checkpointed as TOY_CHECKPOINT says: `reentrant` or `nonreentrant`."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.neck = Block('backbone', 8, 1024), Block('neck', 16, 2048)
+        self.head = Head()
+
+    def forward(self, x, y):
+        x, kind = self.backbone(x), os.environ.get('TOY_CHECKPOINT')
+        how = ({'use_reentrant': kind == 'reentrant'}
+               if 'use_reentrant' in inspect.signature(checkpoint).parameters else {})
+        x = checkpoint(self.neck, x, **how) if kind else self.neck(x)
+        return {'loss_cls': self.head.loss(x, y)}

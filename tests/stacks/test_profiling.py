@@ -9,6 +9,11 @@ def assert_understood(work_dir):
     assert {'data', 'to_device', 'forward', 'loss', 'backward', 'optimizer'} <= set(history.means)
     assert {'LoadPointsFromFile', 'ObjectSample'} <= set(dict(history.transforms))
     assert any('conv' in name for name, _ in history.operators)
+    parts = {row['name']: row for row in history.parts}
+    assert all(parts[name][key] > 0 for name in ('backbone', 'neck', 'bbox_head.loss()')
+               for key in ('forward', 'backward', 'memory'))
+    assert any(name.startswith('bbox_head.loss().') and row['kind'].endswith('Assigner')
+               for name, row in parts.items())
     for path in work_dir.glob('profile/*/*.pt.trace.json'):
         assert json.loads(path.read_text())
 

@@ -9,8 +9,8 @@ import stat
 _OPEN = '/proc/self/fd'
 
 
-def unshare() -> None:
-    """Each readable file gets a position of its own, and each socket is cut off.
+def unshare(keep: int) -> None:
+    """Each readable file gets a position of its own, and each socket but `keep` is cut off.
 
     A dataset may seek in a file, or talk to a server, that it opened before its one worker was
     forked. A second reader would then change what that worker gets.
@@ -21,7 +21,7 @@ def unshare() -> None:
         except OSError:  # the listing's own
             continue
         access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
-        if descriptor > 2 and (stat.S_ISSOCK(kind) or (
+        if descriptor > 2 and descriptor != keep and (stat.S_ISSOCK(kind) or (
                 stat.S_ISREG(kind) and access in (os.O_RDONLY, os.O_RDWR))):
             _replace(descriptor, access)
 

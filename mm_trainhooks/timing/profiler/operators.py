@@ -9,6 +9,7 @@ from ...base import arguments, units
 Operators = Dict[str, Dict[str, float]]
 
 LABEL = 'phase: '
+PART_LABEL = 'part: '
 STEP_LABEL = 'ProfilerStep'
 _NO_OPERATORS = (LABEL, STEP_LABEL, '[memory]', 'enumerate(DataLoader)')
 _COLUMNS = {
@@ -45,6 +46,10 @@ def total(events: Iterable[Any]) -> Operators:
             value = getattr(event, key if hasattr(event, key) else key.replace('device', 'cuda'))
             sums[key] += value / 1e6 if 'time' in key else value
     return operators
+
+
+def without_parts(operators: Operators) -> Operators:
+    return {name: values for name, values in operators.items() if not name.startswith(PART_LABEL)}
 
 
 def mean(steps: list[Operators]) -> Operators:

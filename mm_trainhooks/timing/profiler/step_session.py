@@ -5,15 +5,18 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...base import files
+from ...base import files, units
 from ...run import UnsupportedError
 from ...run.events import Step
 from ...run.protocol import Run
-from ..clock import batch_size
+from .. import parts
+from ..clock import PhaseClock, batch_size
+from ..phases import DATA_SHARE
 from ..recorder import Recorder
-from . import operators
+from . import model_parts, operators
 from .capture import Capture
 from .operators import Operators
+from .part_timer import PartTimer
 from .session import Session
 from .transforms import TransformTimer
 
@@ -50,7 +53,8 @@ class StepSession(Session):
         self._between_steps = False
         self._timer: TransformTimer | None = None
         self._timing_transforms = run.ranks.is_main
-        self._transforms: dict[str, float] = {}
+        self._pipeline: dict[str, Any] = {'transforms': {}}
+        self._parts: PartTimer | None = None  # of this cycle
         self._summary: dict[str, Any] | None = None  # of a cycle, until it is written
         self._summarized_at = 0.0
         self._hold_probe(self._wait)
@@ -66,9 +70,13 @@ class StepSession(Session):
         if phase in ('validation', 'paused'):
             self._end_trace()
             return
+        if self._parts is not None:
+            self._parts.leave_phase()
         if phase == 'data':
             self._turn_step()
         capture.label(phase)
+        if self._parts is not None and self._iterations and not self._between_steps:
+            self._parts.enter_phase(phase)
 
     def _turn_step(self) -> None:
         if self._between_steps and self._capture is not None:
@@ -93,11 +101,21 @@ class StepSession(Session):
             self._turn_step()
             if self._capture is None and not self.profiled and self._turns.free:
                 self._write_timings()  # so that every rank's are there before rank 0's profile
+                self._watch_parts(run)
                 self._start(self._warmup)
             if self._capture is not None and self._warmup:
                 self._warmup -= 1
             elif self._capture is not None:
                 self._iterations.append(step.position.iter + 1)
+
+    def _watch_parts(self, run: Run) -> None:
+        if not run.ranks.is_main:
+            return
+        if model_parts.is_compiled(run.wrapped_model):
+            run.warn_once('parts', 'The parts of a compiled model are not timed.')
+            return
+        self._parts = self._parts or PartTimer(run)
+        self._parts.attach()
 
     def _time_transforms(self, run: Run) -> None:
         self._timing_transforms = False
@@ -121,6 +139,8 @@ class StepSession(Session):
     def _close_step(self, run: Run) -> None:
         with self._guard():
             self._between_steps = self._capture is not None
+            if self._parts is not None:
+                self._parts.end_step()
             if len(self._steps) + len(self._iterations) >= self._schedule.active or (
                     run.by_epoch and run.position.inner_iter >= len(run.loader)):
                 self._end_trace()
@@ -130,16 +150,27 @@ class StepSession(Session):
         with self._guard():
             self._end_trace()
 
+    def _stop(self, path: Path | None) -> list[Operators]:
+        steps: list[Operators] = []
+        try:
+            if self._parts is not None:
+                self._parts.leave_phase()  # its label has to end before the profiler does
+            steps = super()._stop(path)[:len(self._iterations)]
+        finally:
+            self._iterations, self._between_steps = [], False
+            if self._parts is not None:
+                self._parts.detach(steps)
+        return list(map(operators.without_parts, steps))
+
     def _end_trace(self) -> None:
         run, iterations = self._run, self._iterations
-        self._iterations, self._between_steps = [], False
         if not iterations:
             self._stop(None)
             return
         # A folder for each, as Holistic Trace Analysis and TensorBoard expect.
         path = (run.work_dir / 'profile' / f'iter_{iterations[0]:010d}'
                 / f'rank{run.ranks.rank}.pt.trace.json')
-        steps = self._stop(path)[:len(iterations)]
+        steps = self._stop(path)
         if steps:
             files.write_text(path.with_name(f'rank{run.ranks.rank}.txt'), ''.join(
                 f'{self._table(f"Iteration {iteration}", totals)}\n\n'
@@ -157,10 +188,18 @@ class StepSession(Session):
         means = operators.mean(steps)
         run.say(f'{self._table(f"Profile per step, over {len(steps)} steps", means)}\n'
                 f'Traces, and a table for each step, are in {", ".join(map(str, traces))}.')
+        rows, self._parts = self._parts.rows() if self._parts else [], None
+        if rows:
+            run.say(f'Parts of the model, per step:\n{units.table(parts.table(rows))}')
         key, names = operators.ranked(means, None)
         self._summarized_at = time.monotonic()
+        if self._timer is not None:
+            clock = run.find(PhaseClock)
+            phases = clock.totals.means if clock else {}
+            self._timer.finish(search=phases.get('data', 0) > DATA_SHARE * sum(phases.values()))
         self._summary = {
             'iter': run.position.iter, 'steps': len(steps), 'on_device': operators.on_device(means),
+            'parts': rows,
             'traces': [str(trace.relative_to(run.work_dir)) for trace in traces],
             'operators': [{'name': name, 'seconds': means[name][key], 'calls': means[name]['count']}
                           for name in names[:_OPERATORS_RECORDED]]}
@@ -178,10 +217,10 @@ class StepSession(Session):
             if isinstance(result, str):
                 self._run.warn(f'The pipeline could not be timed: {result}.')
             else:
-                self._transforms = result
+                self._pipeline = result
         summary, self._summary = self._summary, None
         self._write_timings()
-        self._record({**summary, 'transforms': self._transforms})
+        self._record({**summary, **self._pipeline})
         if self.profiled:
             self._finish()
 

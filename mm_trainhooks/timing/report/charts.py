@@ -107,6 +107,18 @@ def _by_launch(points: Sequence[Point]) -> list[list[Point]]:
     return [list(group) for _, group in itertools.groupby(points, lambda point: point['launch'])]
 
 
+def _polylines(frame: _Frame, points: Sequence[Point], name: str, unit: int = 1,
+               style: str = '') -> str:
+    marks = ''
+    for launch in _by_launch(points):
+        places = [f'{frame.x((point["first"] + point["last"]) / 2)},{frame.y(value / unit)}'
+                  for point, value in ((point, mean(point, name)) for point in launch)
+                  if value is not None]
+        marks += (f'<polyline{style} '
+                  f'points="{" ".join(places * 2 if len(places) == 1 else places)}"/>')
+    return marks
+
+
 def curve(title: str, points: Sequence[Point], name: str, stops: Sequence[Stop]) -> str:
     """Empty if `name` was never recorded."""
     values = [value for value in (mean(point, name) for point in points) if value is not None]
@@ -114,17 +126,22 @@ def curve(title: str, points: Sequence[Point], name: str, stops: Sequence[Stop])
         return ''
     low, high = min(values), max(values)
     frame = _Frame(points, low, high, log=low > 0 and high > _LOG_SCALE_RATIO * low)
-    marks = ''
-    for launch in _by_launch(points):
-        places = [f'{frame.x((point["first"] + point["last"]) / 2)},{frame.y(value)}'
-                  for point, value in ((point, mean(point, name)) for point in launch)
-                  if value is not None]
-        marks += f'<polyline points="{" ".join(places * 2 if len(places) == 1 else places)}"/>'
-    marks += ''.join(
+    marks = _polylines(frame, points, name) + ''.join(
         f'<circle cx="{frame.x(point["last"])}" cy="{_TOP}" r="3"><title>not finite in iterations '
         f'{point["first"]:,} to {point["last"]:,}</title></circle>'
         for point in points if point.get('nonfinite'))
     return frame.draw(title, marks, stops, lambda value: f'{value:.4g}')
+
+
+def sizes(title: str, points: Sequence[Point], colors: Mapping[str, str],
+          stops: Sequence[Stop]) -> str:
+    """A line for each name in `colors`, whose values are bytes."""
+    high = max(mean(point, name) or 0 for point in points for name in colors)
+    unit = 1 << (30 if high >= 2 << 30 else 20)  # so that the ticks are round
+    frame = _Frame(points, 0, high / unit)
+    marks = ''.join(_polylines(frame, points, name, unit, f' style="stroke:{color}"')
+                    for name, color in colors.items())
+    return frame.draw(title, marks, stops, lambda value: f'{value:g} {"MG"[unit > 1 << 20]}iB')
 
 
 def layers(title: str, points: Sequence[Point], colors: Mapping[str, str],

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Dict
 
 from .. import phases, records, stragglers
+from ..parts import Row
 
 Launch = Dict[str, Any]
 
@@ -63,6 +64,17 @@ class History:
     @property
     def operators(self) -> list[tuple[str, float]]:
         return [(each['name'], each['seconds']) for each in self.profile.get('operators', ())]
+
+    @property
+    def parts(self) -> list[Row]:
+        return self.profile.get('parts', [])
+
+    @property
+    def memory_growth(self) -> list[dict[str, Any]]:
+        """For each kind of memory, the warning of the rank that has the least time left."""
+        warnings = [each for launch in self.ranks.values()
+                    for each in launch.get('memory_growth', {}).items()]
+        return list(dict(sorted(warnings, key=lambda each: -each[1]['seconds_left'])).values())
 
     @property
     def wall(self) -> dict[str, float]:

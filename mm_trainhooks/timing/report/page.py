@@ -8,7 +8,8 @@ from typing import Mapping, Sequence
 
 from ...base import units
 from ...base.arguments import describe_duration
-from .. import phases
+from .. import parts, phases
+from ..series import Point
 from . import charts, summary
 from .charts import Slice, Stop
 from .history import History
@@ -22,6 +23,8 @@ _STEP_COLORS = dict(zip(phases.STEP, (
 _WALL_COLORS = dict(zip(phases.WALL, (
     '#3b76c4', '#76b7b2', '#59a14f', '#edc948', '#b07aa1', '#9c755f', '#e8833a', '#d1495b',
     '#a0a6b0')))
+_MEMORY = {'memory_trainer': ('trainer', '#3b76c4'), 'memory_workers': ('workers', '#e8833a'),
+           'memory_device': ('GPU', '#59a14f')}
 _STYLE = '''
 :root{color-scheme:light dark;--page:#f4f5f7;--card:#fff;--ink:#1c2330;--dim:#626b7a;--rule:#e2e5ea}
 @media(prefers-color-scheme:dark){
@@ -43,6 +46,8 @@ th{text-align:left;color:var(--dim);font-weight:400}
 .bars{table-layout:fixed}.bars td{white-space:nowrap;overflow:hidden;text-overflow:ellipsis}
 .bars td:first-child{width:44%}.bars td:last-child{width:68px}
 .ranks td:first-child{width:30%}
+.parts td{white-space:nowrap}.parts td:first-child{max-width:0;width:46%;overflow:hidden;
+text-overflow:ellipsis}.parts td:nth-child(2){width:20%}.parts .stack{height:13px;margin:0}
 .key{display:inline-block;width:10px;height:10px;border-radius:2px;margin-right:8px}
 svg{width:100%;display:block}text{fill:var(--dim);font-size:11px}.grid{stroke:var(--rule)}
 .stop{stroke:var(--ink);stroke-width:1.5;stroke-dasharray:4 3}circle{fill:#d1495b}
@@ -99,7 +104,36 @@ def _over_time(history: History, incidents: Sequence[tuple[int, int, str]]) -> l
         _section('Phases', note, charts.layers('Phases', points, _STEP_COLORS, stops)),
         _section('Loss', note, charts.curve('Loss', points, 'total_loss', stops)),
         _section('Gradient norm', note, charts.curve('Gradient norm', points, 'grad_norm', stops)
-                 or '<small>Add <code>GradChecker</code> to record it.</small>')]
+                 or '<small>Add <code>GradChecker</code> to record it.</small>'),
+        _section('Memory', note, _memory(points, stops))]
+
+
+def _key(color: str) -> str:
+    return f'<b class="key" style="background:{color}"></b>'
+
+
+def _memory(points: list[Point], stops: list[Stop]) -> str:
+    shown = {name: look for name, look in _MEMORY.items()
+             if any(name in point['sums'] for point in points)}
+    if not shown:
+        return ''
+    return (charts.sizes('Memory', points, {name: look[1] for name, look in shown.items()}, stops)
+            + ' &emsp;'.join(_key(color) + label for label, color in shown.values()))
+
+
+def _parts(history: History) -> str:
+    rows = ''
+    for row in history.parts:
+        slices = _step_slices({phase: row[phase] for phase in ('forward', 'backward')})
+        rows += (f'<tr><td style="padding-left:{14 * row["depth"]:d}px" '
+                 f'title="{escape(parts.title(row, "name"))}">{escape(row["label"])} '
+                 f'<small>{escape(row["kind"])}</small></td>'
+                 f'<td>{charts.stacked_bar(slices, parts.seconds(history.parts[0]) or 1)}</td>'
+                 + ''.join(f'<td>{each.text}</td>' for each in slices)
+                 + f'<td>{units.size(row["memory"])}</td></tr>')
+    return _section('Parts of the model', f'in a profiled step{history.profile_note}', rows and (
+        '<table class="parts"><tr><th></th><th></th><th>forward</th><th>backward</th>'
+        f'<th>memory</th></tr>{rows}</table>'))
 
 
 def _costs(title: str, note: str, costs: list[tuple[str, float]], color: str) -> str:
@@ -138,6 +172,7 @@ def render(history: History, incidents: Sequence[tuple[int, int, str]] = ()) -> 
     sections = [
         _section('A step', 'in the last launch',
                  charts.breakdown(_step_slices(history.means)) if history.means else ''),
+        _parts(history),
         *_over_time(history, incidents),
         _costs('Slowest transforms', f'a sample{history.profile_note}', history.transforms,
                _STEP_COLORS['data']),

@@ -6,7 +6,7 @@ from typing import Iterable, Mapping
 
 from ...base import units
 from ...base.arguments import describe_duration
-from .. import phases
+from .. import parts, phases
 from .history import History
 from .verdict import findings
 
@@ -59,6 +59,9 @@ def render(history: History) -> str:
             [f'rank {rank}', *(units.interval(history.rank_means[rank].get(phase, 0))
                                for phase in history.means)]
             for rank in slowest_ranks(history, _MOST_RANKS))]))
+    if history.parts:
+        sections.append(_section(f'Parts of the model, a profiled step{history.profile_note}',
+                                 parts.table(history.parts)))
     for title, costs in (('Slowest transforms, a sample', history.transforms),
                          ('Slowest operators, a profiled step', history.operators)):
         if costs:

@@ -5,12 +5,11 @@ import math
 from typing import NamedTuple
 
 from ...base import units
-from .. import phases, stragglers
+from .. import parts, phases, stragglers
 from ..profiler.transforms import REST
 from .history import History
 
 # The share of a step, or of the wall time, from which each is worth a change.
-_DATA_SHARE = 0.15
 _OVERHEAD_SHARE = 0.2
 _WALL_SHARE = 0.15
 _LEAST_WALL_SECONDS = 60
@@ -58,7 +57,7 @@ _WALL_ADVICE = {
 
 
 class Finding(NamedTuple):
-    culprit: str  # a key of phases.STEP or phases.WALL, or 'rank N'
+    culprit: str  # a key of phases.STEP or phases.WALL, 'rank N' or 'memory'
     headline: str
     advice: str
 
@@ -76,7 +75,7 @@ def findings(history: History) -> list[Finding]:
         shares = {phase: share for phase, share in shares.items()
                   if phase not in (straggler.phase, 'sync', 'loss')}
     for phase in sorted(shares, key=shares.__getitem__, reverse=True):
-        if phase == 'data' and shares[phase] >= _DATA_SHARE:
+        if phase == 'data' and shares[phase] >= phases.DATA_SHARE:
             found.append(Finding(phase, f'{shares[phase]:.0%} of each step waits for data.',
                                  _on_data(history, keys)))
         elif phase in _STEP_ADVICE and shares[phase] >= _OVERHEAD_SHARE:
@@ -84,6 +83,7 @@ def findings(history: History) -> list[Finding]:
                                  _STEP_ADVICE[phase].format(**keys)))
     if not found:
         found.append(_on_model(history, shares, keys))
+    found += [Finding('memory', each['headline'], each['advice']) for each in history.memory_growth]
     wall = history.wall
     for kind, advice in _WALL_ADVICE.items():
         seconds = wall.get(kind, 0)
@@ -137,6 +137,14 @@ def _on_transforms(history: History, loading: float) -> str:
     if not history.transforms:
         return '`mm-trainhooks profile` finds the slowest transform.'
     profiled = sum(seconds for _, seconds in history.transforms)
+    slow_samples = history.profile.get('slow_samples', {})
+    name = max(slow_samples, key=lambda name: slow_samples[name]['seconds'], default='')
+    slow = slow_samples.get(name)
+    if slow and slow['seconds'] / slow['of'] >= _EXPLAINED_SHARE * max(profiled, loading / 2):
+        return (f'Rare samples are slow in {"the dataset itself" if name == REST else name}: '
+                f'{slow["count"]} of {slow["of"]} took '
+                f'{units.interval(slow["seconds"] / slow["count"])} there{history.profile_note}, '
+                f'against the usual {units.interval(slow["usual"])}.')
     if profiled < _EXPLAINED_SHARE * loading:
         return (f'A typical sample loads in {units.interval(profiled)}{history.profile_note}, '
                 f'against {units.interval(loading)} in training. Look for rare slow samples, or '
@@ -149,14 +157,28 @@ def _on_transforms(history: History, loading: float) -> str:
     return f'The slowest transform is {name}: {cost}.'
 
 
+def _on_parts(history: History) -> str:
+    if not history.parts:
+        return ''
+    row = parts.dominant(history.parts)
+    if row is history.parts[0]:
+        return "Most of its time goes to the model's own code, outside its modules. "
+    longer = max(('forward', 'backward'), key=row.__getitem__)
+    return (f'Its slowest part is {parts.title(row, "name")}: '
+            f'{parts.seconds(row) / parts.seconds(history.parts[0]):.0%} of its time, '
+            f'{"mostly" if row[longer] > 0.75 * parts.seconds(row) else "more of it"} in {longer}'
+            f'{history.profile_note}. ')
+
+
 def _on_model(history: History, shares: dict[str, float], keys: dict[str, str]) -> Finding:
     phase = max(('forward', 'backward', 'step'), key=lambda phase: shares.get(phase, 0))
-    advice = (f'The loader keeps up, so the model sets the pace. On a GPU, try `{keys["amp"]}` or '
-              f'a larger `{keys["batch"]}`. ')
+    amp = '' if history.launch.get('mixed_precision') else f'`{keys["amp"]}` or '
+    advice = (f'The loader keeps up, so the model sets the pace. {_on_parts(history)}'
+              f'On a GPU, try {amp}a larger `{keys["batch"]}`. ')
     if history.operators:
         name, seconds = history.operators[0]
         advice += (f'The slowest operator is {name}: {units.interval(seconds)} a profiled step'
                    f'{history.profile_note}.')
     else:
-        advice += '`mm-trainhooks profile` finds the slowest operators.'
+        advice += '`mm-trainhooks profile` finds the slowest parts and operators.'
     return Finding(phase, _share_of_step(phase, shares.get(phase, 0)), advice)
