@@ -1,0 +1,78 @@
+import shutil
+import types
+
+import pytest
+
+from harness import Job
+from mm_trainhooks.data.annotations import sharing
+
+RESUME, SHARE = dict(type='AutoResumeHook'), dict(type='ShareAnnotationsHook')
+SHORT = dict(dataset='harness.annotated.Samples', epochs=1, validate=False)
+PACKED = ['PackedList', 'PackedDict', 'SharedBytes']
+
+
+def assert_packed(job, rank=0):
+    seen = job.events('tables', rank)
+    assert seen and all(each['kinds'] == PACKED and each['one'] for each in seen)
+    return {tuple(block) for each in seen for block in each['blocks']}
+
+
+@pytest.mark.parametrize('start_method', [
+    'fork', pytest.param('spawn', marks=pytest.mark.slow)])
+def test_alone_it_changes_no_batch_and_no_weight(tmp_path, loop, start_method):
+    job = Job(tmp_path, loop=loop, hooks=[SHARE], workers=1, **SHORT)
+    launch = job.launch(start_method=start_method)
+    job.assert_same_as_uninterrupted(hooks=[])
+    assert 'packed Samples.data_bytes, ' in launch.log and 'one shared copy of 1.' in launch.log
+    last = job.events('tables')[-1]  # MMEngine's iteration loop starts workers before any hook
+    assert last['kinds'] == PACKED and last['one']
+
+
+def test_ranks_and_workers_have_one_copy_of_what_is_equal_and_keep_what_is_not(tmp_path):
+    job = Job(tmp_path, hooks=[RESUME, SHARE], ranks=2, workers=1,
+              **{**SHORT, 'dataset': 'harness.annotated.Sharded'})
+    job.launch()
+    job.assert_same_as_uninterrupted(hooks=[RESUME])
+    (_, size), = assert_packed(job, 0) | assert_packed(job, 1)
+    assert 1 << 20 < size < 1.3 * (1 << 20)
+
+
+def test_edits_of_records_no_longer_spoil_a_resume(tmp_path):
+    job = Job(tmp_path, hooks=[RESUME, SHARE],
+              **{**SHORT, 'dataset': 'harness.annotated.EditsCanBus'})
+    job.launch(at={6: 'SIGTERM'}, expect=75)
+    job.launch()
+    job.assert_same_as_uninterrupted()
+    assert job.result != job.uninterrupted(hooks=[RESUME]).result
+
+
+def test_what_cannot_be_packed_stays_and_is_named(tmp_path):
+    job = Job(tmp_path, hooks=[SHARE], **{**SHORT, 'dataset': 'harness.annotated.WithLocks'})
+    assert 'as they are: WithLocks.devkit.sample holds a lock.' in job.launch().log
+    assert_packed(job)
+
+
+def little_room():
+    shutil.disk_usage = lambda path: types.SimpleNamespace(free=1 << 20)
+
+
+def full_on_one_rank():
+    def write_at(descriptor, content, offset, write=sharing.write_at):
+        if offset:
+            raise OSError(28, 'No space left on device')
+        write(descriptor, content, offset)
+
+    sharing.write_at = write_at
+
+
+@pytest.mark.parametrize('trouble, ranks, message, kinds', [
+    (little_room, 1, 'data_bytes does not fit in half', ['PackedList', 'PackedDict', 'ndarray']),
+    (full_on_one_rank, 2, 'shares nothing, for want of', ['list', 'dict', 'ndarray'])])
+def test_without_enough_shared_memory_training_goes_on(tmp_path, trouble, ranks, message, kinds):
+    job = Job(tmp_path, hooks=[SHARE], ranks=ranks, **SHORT)
+    assert message in job.launch(before=trouble).log
+    assert job.events('tables', ranks - 1)[-1]['kinds'] == kinds
+
+
+def test_a_dataset_without_tables_says_so(tmp_path):
+    assert 'has nothing to pack' in Job(tmp_path, hooks=[SHARE], epochs=1).launch().log
