@@ -4,7 +4,7 @@ from __future__ import annotations
 import enum
 import hashlib
 import logging
-import random
+import zlib
 from collections import deque
 from types import ModuleType
 from typing import Any, Iterator, Mapping
@@ -12,24 +12,28 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 import torch
 
+from . import generators
 from .patching import class_names
 from .torch_internals import is_inside_vmap
 
-_DEEPEST = 16
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_DEEPEST = 8  # objects within objects
 _VALUES = (torch.Tensor, np.generic, bool, int, float, complex, str, bytes, type(None))
 # An object with such a field is a dataset, an optimizer wrapper or a runner, and leads everywhere.
 _MACHINERY = {'pipeline', 'dataset', 'optimizer', 'optim_wrapper', 'optim_wrappers'}
 
 
-def leaves(value: Any, path: str = '', above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, path: str = '', above: tuple[int, ...] = (),
+           objects: int = 0) -> Iterator[tuple[str, Any]]:
     """Each tensor, array, number and string in `value`, with the path that leads to it."""
     if isinstance(value, _VALUES) or (isinstance(value, np.ndarray) and value.dtype != object):
         yield path, value
     elif isinstance(value, (enum.Enum, type, torch.dtype)):
         yield path, repr(value)
-    elif len(above) < _DEEPEST and id(value) not in above:
+    elif objects < _DEEPEST and id(value) not in above:
+        objects += type(value) not in (dict, list, tuple)
         for step, part in _parts(value):
-            yield from leaves(part, (path + step).lstrip('.'), (*above, id(value)))
+            yield from leaves(part, (path + step).lstrip('.'), (*above, id(value)), objects)
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
@@ -49,22 +53,14 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f'[{index}]', item) for index, item in enumerate(items))
     elif isinstance(value, (set, frozenset)):
         yield '', repr(sorted(repr(item) for item in value if isinstance(item, _VALUES)))
-    elif isinstance(value, (random.Random, np.random.RandomState, np.random.Generator,
-                            torch.Generator)):
-        yield '', digest(_generator_state(value))
+    elif isinstance(value, generators.KINDS):
+        kind, state = generators.state_of(value)
+        yield '', repr(state) if kind == 'python' else digest(state)
     elif not callable(value) and not isinstance(
             value, (ModuleType, logging.Logger, torch.optim.Optimizer)):
         fields = getattr(value, '__dict__', {})
         if not _MACHINERY & fields.keys():
             yield from ((f'.{name}', item) for name, item in fields.items())
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return None if isinstance(generator, random.SystemRandom) else repr(generator.getstate())
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.get_state()
 
 
 def tensors_in(value: Any, path: str = '') -> Iterator[tuple[str, torch.Tensor]]:
@@ -102,3 +98,16 @@ def digests(value: Any) -> dict[str, str]:
 
 def digest(value: Any) -> str:
     return _digest_leaf(sorted(digests(value).items()))
+
+
+def checksum(values: Any) -> int:
+    """Of a tensor or an array. Computed where it is: cheap, and blind to a mere reordering."""
+    if isinstance(values, np.ndarray):
+        return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+    values = dense_values(values)
+    if values.is_complex():
+        values = torch.view_as_real(values)
+    if values.is_floating_point():
+        values = values if values.element_size() in _BITS else values.float()
+        values = values.contiguous().view(_BITS[values.element_size()])
+    return int(values.sum())

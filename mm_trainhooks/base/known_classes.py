@@ -10,6 +10,17 @@ from .patching import class_names
 
 T = TypeVar('T')
 
+STACK_PACKAGES = {'mmengine', 'mmcv', 'mm_trainhooks'}
+
+# What an attribute may point to, and that holds no state of its owner.
+MACHINERY = {'Runner', 'BaseRunner', 'BaseLoop', 'Optimizer', 'BaseOptimWrapper', 'OptimWrapper',
+             '_ParamScheduler', '_LRScheduler', 'LRScheduler', 'GradScaler', 'ManagerMixin',
+             'Evaluator', 'Config', 'Registry', 'FileClient', 'SummaryWriter', 'RemovableHandle',
+             'ProcessGroup', 'Stream', 'Event'}
+SYSTEM_PACKAGES = {'_io', 'io', 'logging', 'threading', 'queue', 'multiprocessing', 'concurrent',
+                   'subprocess', 'tempfile', 'socket', 'weakref', 'wandb', 'mlflow',
+                   'matplotlib', 'numba'}
+
 # Hooks and modules that keep state and save none, with the attributes that hold it.
 UNSAVED = {'EarlyStoppingHook': ('wait_count', 'best_score'),
            'BatchSyncRandomResize': ('_input_size',),
@@ -35,6 +46,7 @@ ENDLESS = ENDLESS_SLICES | {'InfiniteGroupBatchSampler'}
 # Datasets and transforms go by an attribute, which their copies under other names have too.
 DRAWN_WHEN_BUILT = 'sample_indices'  # CBGSDataset
 EARLIER_SAMPLES = 'results_cache'  # CachedMosaic, CachedMixUp
+USES_EARLIER_SAMPLES = 'use_cached'  # mmyolo's mixers, which have the cache either way
 OBJECT_DATABASE = 'db_sampler'  # ObjectSample
 
 

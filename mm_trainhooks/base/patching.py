@@ -7,6 +7,13 @@ from types import FrameType
 from typing import Any, Callable, Iterator
 
 _ABSENT = object()
+_patched: dict[int, dict[str, Any]] = {}  # by the id of the target: the id of each value
+
+
+def patched_names(target: Any) -> list[str]:
+    """The names of its attributes that hold a patch of ours."""
+    return [name for name, values in _patched.get(id(target), {}).items()
+            if id(getattr(target, '__dict__', {}).get(name)) in values]
 
 
 class Patches:
@@ -17,6 +24,7 @@ class Patches:
 
     def set(self, target: Any, name: str, value: Any) -> None:
         self._made.append((target, name, vars(target).get(name, _ABSENT), value))
+        _patched.setdefault(id(target), {}).setdefault(name, set()).add(id(value))
         vars(target)[name] = value
 
     def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -30,6 +38,7 @@ class Patches:
             target, name, previous, value = self._made.pop()
             if vars(target).get(name) is not value:
                 continue  # someone else's patch lies on top
+            _patched[id(target)][name].discard(id(value))
             if previous is _ABSENT:
                 del vars(target)[name]
             else:

@@ -138,3 +138,51 @@ def load_with_pickle_module(file: Any, module: Any, zipped: bool) -> Any:
 compiler_callback: Callable[[], Any] = getattr(
     getattr(getattr(torch._C, '_dynamo', None), 'eval_frame', None), 'get_eval_frame_callback',
     bool)
+
+
+# What torch itself keeps in every module. Compiling adds names that begin with `_dynamo`.
+MODULE_FIELDS = frozenset({*vars(torch.nn.Module()), '_compiled_call_impl'})
+
+
+def module_tensors(module: Any, with_weights: bool) -> dict[str, Any]:
+    """Its own buffers that `state_dict` leaves out; `with_weights`, all others and parameters."""
+    if with_weights:
+        return {**module._parameters, **module._buffers}
+    return {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+
+
+def put_module_tensor(module: Any, name: str, value: Any) -> None:
+    if name in module._parameters:
+        module._parameters[name] = value
+    elif name in module._buffers:
+        module._buffers[name] = value
+    else:
+        module.register_buffer(name, value, persistent=False)
+
+
+def module_parts(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its children and its own parameters. The public calls take ten times as long."""
+    return module._modules, module._parameters
+
+
+def callbacks_of(module: Any) -> list[Any]:
+    """The forward and backward hooks on a module, and those on its own parameters."""
+    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks,
+              *(getattr(each, '_backward_hooks', None) for each in module._parameters.values()))
+    return [callback for table in tables if table for callback in table.values()]
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    """The same for all views of one tensor. 0 if it has no memory of the usual kind."""
+    if tensor.layout != torch.strided or not tensor.numel():
+        return 0
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write in place, except those through `.data`."""
+    return tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()

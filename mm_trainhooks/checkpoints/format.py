@@ -1,4 +1,4 @@
-"""Names and `meta` fields of checkpoint format 1, which docs/checkpoints.md describes."""
+"""Names and `meta` fields of checkpoint formats 1 and 2, which docs/checkpoints.md describes."""
 from __future__ import annotations
 
 import re
@@ -8,7 +8,7 @@ from typing import Any, Sequence
 from ..run import ResumeError
 from ..run.events import Position
 
-FORMAT = 1
+FORMAT = 2
 KEY = 'mm_trainhooks'
 LATEST_LINK = 'latest_iter.pth'
 MODEL_FOLDER, LAST_MODEL = 'model', 'model_last.pth'  # CheckpointSaver's
@@ -60,6 +60,11 @@ class Stamp:
     stopgap: bool = False
     conversions: Sequence[Any] = ()
     ranks: Any = ()
+    format: int = FORMAT
+    # Of the keys that hooks added: which tensors were on the model's device.
+    on_device: dict[str, list[int]] | None = None
+    # 'apart' under the file's own key, 'in ranks', 'left out' of a stock file, or None.
+    observed: str | None = None
 
     @classmethod
     def of(cls, meta: Any, path: object) -> Stamp | None:
@@ -67,9 +72,9 @@ class Stamp:
         stored = meta.get(KEY) if isinstance(meta, dict) else None
         if not stored:
             return None
-        if stored.get('format') != FORMAT:
+        if stored.get('format') not in (1, FORMAT):
             raise ResumeError(f'{path} has checkpoint format {stored.get("format")!r}, and this '
-                              f'mm_trainhooks reads format {FORMAT}. Upgrade mm_trainhooks.')
+                              f'mm_trainhooks reads formats up to {FORMAT}. Upgrade mm_trainhooks.')
         values = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
         if 'position' in stored:
             # MMCV 1.x without our hooks copies a resumed file's `meta` into all that it writes
@@ -80,5 +85,4 @@ class Stamp:
         return cls(**values)
 
     def stored(self) -> dict[str, Any]:
-        return {'format': FORMAT, **vars(self), 'position': tuple(self.position),
-                'line': asdict(self.line)}
+        return {**vars(self), 'position': tuple(self.position), 'line': asdict(self.line)}

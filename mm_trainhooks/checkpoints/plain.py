@@ -2,11 +2,13 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from pathlib import Path, PurePath
 from typing import Any, Callable, Iterable, List, Mapping, Tuple
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 Keys = Tuple[Any, ...]
 # Where a value was converted, from which kind, and what else it takes to convert it back.
@@ -16,7 +18,7 @@ DROP = object()
 _AS_IS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
 _FACTORIES = {factory.__name__: factory for factory in (int, float, list, dict, set)}
 _RESTORE: dict[str, Callable[[Any, Any], Any]] = {
-    'array': lambda value, dtype: value.numpy().astype(dtype),
+    'array': lambda value, dtype: value.cpu().numpy().astype(dtype),
     'array_as_list': lambda value, form: np.array(value, dtype=form[0]).reshape(form[1]),
     'scalar': lambda value, dtype: np.dtype(dtype).type(value),
     'set': lambda value, _: set(value),
@@ -25,6 +27,7 @@ _RESTORE: dict[str, Callable[[Any, Any], Any]] = {
     'range': lambda value, _: range(*value),
     'bytes': lambda value, _: value.encode('latin-1'),
     'path': lambda value, _: Path(value),
+    'pairs': lambda value, _: dict(value),
     'counter': lambda value, _: collections.Counter(value),
     'defaultdict': lambda value, factory: collections.defaultdict(_FACTORIES[factory], value),
 }
@@ -34,6 +37,11 @@ def to_plain(value: Any, unknown: Callable[[Keys, Any], Any]) -> tuple[Any, Conv
     """A copy that shares only tensors. `unknown` may raise, substitute, or return `DROP`."""
     conversions: Conversions = []
     return _convert(value, (), conversions, unknown), conversions
+
+
+def _is_plain_key(key: Any) -> bool:
+    return type(key) in _AS_IS or isinstance(key, np.generic) or (
+        type(key) is tuple and all(type(item) in _AS_IS for item in key))
 
 
 def _convert(value: Any, keys: Keys, conversions: Conversions,
@@ -47,16 +55,22 @@ def _convert(value: Any, keys: Keys, conversions: Conversions,
                      for index, item in enumerate(values))
         return [None if item is DROP else item for item in converted]
 
-    if type(value) in _AS_IS or isinstance(value, torch.Tensor):
+    if type(value) in _AS_IS:
         return value
+    if isinstance(value, torch.Tensor):
+        # torch.compile tags tensors with attributes, which would be saved as a call.
+        return value.detach() if getattr(value, '__dict__', None) and not is_lazy(value) else value
     if isinstance(value, Mapping):
         plain: Any = collections.OrderedDict() if type(value) is collections.OrderedDict else {}
-        for key, item in value.items():
+        paired = not all(map(_is_plain_key, value))
+        if paired:
+            plain = noted(items(value.items()), 'pairs')
+        for key, item in () if paired else value.items():
             key = key.item() if isinstance(key, np.generic) else key
             item = _convert(item, (*keys, key), conversions, unknown)
             if item is not DROP:
                 plain[key] = item
-        if type(plain) is not dict and hasattr(value, '_metadata'):
+        if not paired and type(value) is collections.OrderedDict and hasattr(value, '_metadata'):
             plain._metadata = value._metadata  # module versions, which load_state_dict reads
         factory = getattr(value, 'default_factory', None)
         if isinstance(value, collections.defaultdict) and factory in _FACTORIES.values():
@@ -115,3 +129,21 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map_tensors(item, change) for item in value)
     return value
+
+
+def on_device(value: Any) -> list[int]:
+    """Which of its tensors, in the order of `map_tensors`, are not on the CPU."""
+    tensors: list[torch.Tensor] = []
+    map_tensors(value, tensors.append)
+    return [number for number, tensor in enumerate(tensors) if tensor.device.type != 'cpu']
+
+
+def to_device(value: Any, device: torch.device, which: Iterable[int] | None) -> Any:
+    """A fresh copy. Without `which`, all but bytes, which are the states of generators, move."""
+    numbers, chosen = itertools.count(), set(which or ())
+
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        moves = tensor.dtype != torch.uint8 if which is None else next(numbers) in chosen
+        return tensor.to(device if moves else 'cpu', copy=True)
+
+    return map_tensors(value, place)

@@ -15,26 +15,27 @@ import torch
 from ..base.contents import digest
 from ..base.ranks import Ranks
 from . import reading
-from .plain import Keys, from_plain, map_tensors, to_plain
+from .plain import Keys, from_plain, on_device, to_device, to_plain
 from .snapshot import on_cpu
-from .weights import buffer_slots
+from .weights import buffer_slots, device_of, with_keys_of
 
 Parts = Dict[str, Any]
+_CPU = torch.device('cpu')
 _EXTRA_STATE = '_extra_state'
 
 
-def _part(value: Any, name: str, unknown: Callable[[Keys, Any], Any]) -> dict[str, Any]:
+def part_of(value: Any, name: str, unknown: Callable[[Keys, Any], Any]) -> dict[str, Any]:
     plain, conversions = to_plain(value, lambda keys, item: unknown((name, *keys), item))
-    return {'value': plain, 'conversions': conversions}
+    return {'value': plain, 'conversions': conversions, 'on_device': on_device(plain)}
 
 
-def value_of(part: Mapping[str, Any]) -> Any:
+def value_of(part: Mapping[str, Any], device: torch.device = _CPU) -> Any:
     """A fresh copy each time: its receiver may keep it and change it."""
-    return from_plain(map_tensors(part['value'], torch.clone), part['conversions'])
+    return from_plain(to_device(part['value'], device, part.get('on_device')), part['conversions'])
 
 
 def parts_of(owners: Mapping[str, Any], unknown: Callable[[Keys, Any], Any]) -> Parts:
-    return {name: _part(owner.state_dict(), name, unknown) for name, owner in owners.items()}
+    return {name: part_of(owner.state_dict(), name, unknown) for name, owner in owners.items()}
 
 
 def module_parts(modules: Mapping[str, torch.nn.Module],
@@ -44,14 +45,15 @@ def module_parts(modules: Mapping[str, torch.nn.Module],
         slots = buffer_slots(module)
         for key, value in module.state_dict().items():
             if key in slots or key.endswith(_EXTRA_STATE):
-                parts[f'{label}:{key}'] = _part(value, key, unknown)
+                parts[f'{label}:{key}'] = part_of(value, key, unknown)
     return parts
 
 
 def load_module_parts(modules: Mapping[str, torch.nn.Module], parts: Parts) -> None:
     for label, module in modules.items():
-        state = {name[len(label) + 1:]: value_of(part) for name, part in parts.items()
-                 if name.startswith(f'{label}:')}
+        state = with_keys_of(module, {
+            name[len(label) + 1:]: value_of(part, device_of(module))
+            for name, part in parts.items() if name.startswith(f'{label}:')})
         fit_buffers(module, state)
         slots, children = buffer_slots(module), dict(module.named_modules())
         for key, value in state.items():
@@ -63,7 +65,7 @@ def load_module_parts(modules: Mapping[str, torch.nn.Module], parts: Parts) -> N
 
 def fit_buffers(model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
     """A buffer used as a memory may be None, or of another shape, until training fills it."""
-    device = next(model.parameters(), torch.empty(0)).device
+    device = device_of(model)
     for key, (module, name) in buffer_slots(model).items():
         current = getattr(module, name)
         if key in saved and (current is None or current.shape != saved[key].shape):
@@ -76,7 +78,7 @@ def _dumps(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def gather(ranks: Ranks, parts: Parts, modules: Callable[[], Parts]) -> list[Any]:
+def gather(ranks: Ranks, parts: Parts, modules: Callable[[], Parts] = dict) -> list[Any]:
     """Every rank calls; rank 0 gets the list to store."""
     if ranks.size == 1:
         return [parts]
@@ -125,17 +127,23 @@ class Attributes:
 
 
 class ZeroGradients:
-    """Which parameters have a gradient of zeros, not None: optimizers still update those."""
+    """Which parameters have a gradient of zeros, not None: optimizers still update those.
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    With `frozen`, it is those that were frozen after they had trained.
+    """
+
+    def __init__(self, model: torch.nn.Module, frozen: bool = False) -> None:
         self._model = model
+        self._frozen = frozen
 
     def state_dict(self) -> list[int]:
         return [index for index, parameter in enumerate(self._model.parameters())
-                if parameter.grad is not None and not parameter.grad.is_sparse]
+                if parameter.grad is not None and not parameter.grad.is_sparse
+                and parameter.requires_grad != self._frozen]
 
     def load_state_dict(self, indices: list[int]) -> None:
         parameters = list(self._model.parameters())
         for index in indices:
-            if parameters[index].requires_grad and parameters[index].grad is None:
+            if (self._frozen or parameters[index].requires_grad) and (
+                    parameters[index].grad is None):
                 parameters[index].grad = torch.zeros_like(parameters[index])

@@ -14,6 +14,7 @@ from typing import IO, Any, BinaryIO
 import torch
 
 from ..base import files, torch_internals
+from ..base.arguments import is_url
 from ..run import ResumeError
 from ..run.state import Checkpoint
 from .format import Stamp
@@ -45,7 +46,8 @@ class UntrustedCheckpointError(ResumeError):
 
 def _trusted(name: str) -> bool:
     entries = filter(None, os.environ.get(TRUST_VARIABLE, '').split(os.pathsep))
-    return any(files.is_inside(name, os.path.expanduser(entry)) for entry in entries)
+    return not is_url(name) and any(files.is_inside(name, os.path.expanduser(entry))
+                                    for entry in entries)
 
 
 @functools.lru_cache(maxsize=None)

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, Callable
 import torch
 
 from ..base import files
+from ..run import ResumeError
 from ..run.events import Position
 from ..run.state import Checkpoint
 from . import format
@@ -58,9 +59,11 @@ def duplicate(source: Path, target: Path) -> None:
 class Store:
     """The resume checkpoints in one folder."""
 
-    def __init__(self, folder: Path, keep: int, note_latest: Callable[[Path], None]) -> None:
+    def __init__(self, folder: Path, keep: int, note_latest: Callable[[Path], None],
+                 warn: Callable[[str], None]) -> None:
         self.folder = folder
         self._keep = keep
+        self._warn = warn
         self._note_latest = note_latest
         # Files that failed verification are kept, and don't count towards `keep`.
         self.damaged: set[Path] = set()
@@ -72,8 +75,11 @@ class Store:
         if path.exists():
             self._make_room(path, line)
         write(checkpoint, path)
-        self.point_at(path)
-        self._prune(line, path, spare)
+        try:
+            self.point_at(path)
+            self._prune(line, path, spare)
+        except (OSError, ResumeError) as error:
+            self._warn(f'{path.name} is saved, but tidying up after it failed: {error}')
         return path
 
     def _make_room(self, path: Path, line: Line) -> None:
@@ -105,4 +111,4 @@ class Store:
         older.sort(key=lambda entry: entry.recency(line), reverse=True)
         for entry in older[self._keep - 1:]:
             if entry.path != spare:
-                entry.path.unlink()
+                entry.path.unlink(missing_ok=True)

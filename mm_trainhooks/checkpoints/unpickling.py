@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import collections
+import pathlib
 import pickle
 import types
 from typing import Any, BinaryIO
@@ -51,6 +52,13 @@ _COMMON: dict[str, Any] = {
     'numpy.ndarray': None,  # only ever an argument of _reconstruct
     'numpy.core.multiarray._reconstruct': lambda *_: np.empty(0),
     'numpy.core.multiarray.scalar': _scalar,
+    **{f'{module}.{name}': pathlib.Path for module in ('pathlib', 'pathlib._local')
+       for name in ('PosixPath', 'PurePosixPath')},
+    # torch.compile tags tensors with attributes, which are of no use to another process.
+    'torch.Tensor': None,
+    'torch._tensor._rebuild_from_type_v2': lambda build, kind, arguments, tags: build(*arguments),
+    'torch._utils._rebuild_parameter_with_state':
+        lambda data, trainable, hooks, tags: torch.nn.Parameter(data, trainable),
     'torch.Size': torch.Size,
     'torch.device': torch.device,
 }

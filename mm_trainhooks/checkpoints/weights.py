@@ -1,16 +1,21 @@
 """Compares saved weights with a model, and finds those that are not finite."""
 from __future__ import annotations
 
-from typing import Any, Container, Mapping, NamedTuple
+from collections import OrderedDict
+from typing import Any, Callable, Container, Mapping, NamedTuple
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
+from ..base import torch_internals
 from ..base.text import name_some
 from ..base.torch_internals import own_buffers
 
 # With MMEngine's EMAHook the first holds the average and the second the live weights.
 _WEIGHT_KEYS = ('state_dict', 'ema_state_dict')
+# Once one of these is infinite, its parameter stands still or turns to NaN.
+_MOMENTS = ('exp_avg', 'max_exp_avg', 'momentum_buffer', 'square_avg')
 
 
 def nonfinite(weights: Mapping[str, Any]) -> list[str]:
@@ -25,12 +30,35 @@ def nonfinite_in(checkpoint: Mapping[str, Any], exempt: Container[str]) -> list[
     """`exempt` names tensors that hold infinities by design, such as attention masks."""
     names = (name[len('module.'):] if key == 'ema_state_dict' else name
              for key in _WEIGHT_KEYS for name in nonfinite(checkpoint.get(key, {})))
-    return [name for name in dict.fromkeys(names) if name not in exempt]
+    return [name for name in dict.fromkeys(names) if name not in exempt] or nonfinite({
+        f"the optimizer's {key} for parameter {number}": value
+        for each in optimizer_states(checkpoint) for number, state in each.get('state', {}).items()
+        if isinstance(state, Mapping) for key, value in state.items()
+        if str(key).startswith(_MOMENTS)})
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
+def optimizer_states(checkpoint: Mapping[str, Any]) -> list[Any]:
+    state = checkpoint.get('optimizer') or {}
+    return [state] if 'param_groups' in state else list(state.values())
 
 
 def buffer_slots(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, str]]:
     return {f'{prefix}.{name}'.lstrip('.'): (module, name)
             for prefix, module in model.named_modules() for name in own_buffers(module)}
+
+
+def second_names(model: torch.nn.Module, checkpoint: Mapping[str, Any]) -> list[str]:
+    """Saved keys that the model lacks, as a step gave one of its layers a second place."""
+    own, saved = model.state_dict(), checkpoint['state_dict']
+    known = [value for key, value in (*saved.items(), *checkpoint.get(_WEIGHT_KEYS[1], {}).items())
+             if isinstance(value, torch.Tensor) and (key in own or key[len('module.'):] in own)]
+    return [key for key, value in saved.items() if key not in own and any(
+        value.dtype == other.dtype and torch.equal(value, other)
+        for other in (known if isinstance(value, torch.Tensor) else ()))]
 
 
 class Mismatch(NamedTuple):
@@ -59,3 +87,54 @@ class Mismatch(NamedTuple):
                   'of another shape': list(self.misshapen.values())}
         return '; '.join(f'{len(names)} {label}: {name_some(names)}'
                          for label, names in groups.items() if names)
+
+
+def unwrapped_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """As `named_modules`, looking through the DDP wrappers that a GAN has around its parts."""
+    modules: dict[str, torch.nn.Module] = {}
+    seen = set()
+
+    def visit(name: str, module: Any) -> None:
+        while isinstance(module, DistributedDataParallel):
+            module = module.module
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            modules[name] = module
+            for key, child in torch_internals.module_parts(module)[0].items():
+                visit(f'{name}.{key}'.lstrip('.'), child)
+
+    visit('', model)
+    return modules
+
+
+def _renamed(weights: Mapping[str, Any], rename: Callable[[str], str]) -> Any:
+    renamed: Any = OrderedDict((rename(key), value) for key, value in weights.items())
+    renamed._metadata = {rename(f'{key}.')[:-1]: value
+                         for key, value in getattr(weights, '_metadata', {}).items()}
+    return renamed
+
+
+def for_stock_loader(model: torch.nn.Module, weights: Mapping[str, Any]) -> Any:
+    """Both stacks' loaders look through inner DDP wrappers, whose keys `state_dict` has."""
+    wrappers = [name for name, module in model.named_modules()
+                if name and isinstance(module, DistributedDataParallel)]
+
+    def rename(key: str) -> str:
+        for name in reversed(wrappers):
+            if key.startswith(f'{name}.module.'):
+                key = f'{name}.{key[len(name) + len(".module."):]}'
+        return key
+
+    return _renamed(weights, rename) if wrappers else weights
+
+
+def with_keys_of(model: torch.nn.Module, weights: Mapping[str, Any]) -> Any:
+    """Inner wrappers come and go with the number of ranks."""
+    own = {key.replace('.module.', '.'): key for key in model.state_dict()}
+    missing = set(own.values()) - weights.keys()
+
+    def rename(key: str) -> str:
+        live = own.get(key.replace('.module.', '.'))
+        return live if live in missing else key
+
+    return _renamed(weights, rename) if any(rename(key) != key for key in weights) else weights

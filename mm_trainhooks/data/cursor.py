@@ -30,11 +30,18 @@ class Cursor:
         self.seeds = seeds
         self._seed_samples = seed_samples
         self._warn = warn
+        self._first_pass = 0  # of this loader
         self.start_pass(0)
 
     @property
     def samplers(self) -> list[Any]:
         return stock_samplers.chain(self.loader)
+
+    def follow(self, loader: DataLoader) -> None:
+        """Between passes. A hook may have replaced the loader."""
+        if loader is not self.loader:
+            self.loader, self._first_pass = loader, self.pass_number
+            self._tracks_seen = stock_samplers.once_through(self.samplers)
 
     def start_pass(self, number: int) -> None:
         self.pass_number = number
@@ -46,6 +53,7 @@ class Cursor:
         self.origin = (0, 0)
         self.redealt: list[list[int]] | None = None
         self._states_at_start: list[Any] | None = None
+        self._epochs_told: list[Any] = []
         self._already_drawn: Iterator[Any] | None = None
         self._tracks_seen = stock_samplers.once_through(self.samplers)
 
@@ -86,6 +94,11 @@ class Cursor:
         if self._already_drawn is not None:
             return self._already_drawn
         samplers = self.samplers
+        # A sampler that a hook put in place may have missed the call that told it the epoch.
+        for sampler, epoch in zip(samplers, self._epochs_told):
+            if epoch is not None and getattr(sampler, 'epoch', epoch) != epoch:
+                sampler.epoch = epoch
+        self._epochs_told = [_epoch_of(sampler) for sampler in samplers]
         if self._states_at_start is None:
             self._states_at_start = self._sampler_states()
         else:
@@ -141,8 +154,8 @@ class Cursor:
         if (isinstance(self.loader.dataset, IterableDataset) or any(map(has_state, samplers))
                 or stock_samplers.once_through(samplers) or stock_samplers.endless(samplers)):
             return
-        for number in range(self.pass_number):
-            if tell_epoch:
+        for number in range(self._first_pass, self.pass_number):
+            if tell_epoch and not 0 < number == self._first_pass:
                 stock_samplers.tell_epoch(self.loader, number)
             for _ in self._draw(number):
                 pass
@@ -185,6 +198,8 @@ class Cursor:
             'redealt': self.redealt,
             # A sampler runs ahead of training, so what is kept is its state before the pass.
             'samplers': self._states_at_start or self._sampler_states(),
+            'first_pass': self._first_pass,
+            'epochs_told': self._epochs_told,
             'sampler_seeds': [getattr(sampler, 'seed', None) for sampler in self.samplers],
         }
 
@@ -199,8 +214,15 @@ class Cursor:
             if seed is not None and getattr(sampler, 'seed', seed) != seed:
                 sampler.seed = seed
         self._load_sampler_states(state['samplers'])
+        self._first_pass = state.get('first_pass', 0)
         if self.delivered:
-            self._states_at_start = state['samplers']
+            self._states_at_start = state['samplers'] or None
+            self._epochs_told = state.get('epochs_told', []) if self._first_pass else []
+
+
+def _epoch_of(sampler: Any) -> int | None:
+    epoch = getattr(sampler, 'epoch', None)
+    return epoch if type(epoch) is int else None
 
 
 def _as_text(indices: Any) -> str:

@@ -34,13 +34,15 @@ def forget_object_cursors(dataset: Any, patches: Patches) -> None:
 def caching_transforms(dataset: Any) -> list[str]:
     """Such as mmdet's CachedMosaic, which mixes in whatever its worker loaded earlier."""
     return sorted({type(transform).__name__ for transform in transforms(dataset)
-                   if hasattr(transform, known.EARLIER_SAMPLES)})
+                   if hasattr(transform, known.EARLIER_SAMPLES)
+                   and getattr(transform, known.USES_EARLIER_SAMPLES, True)})
 
 
 class DrawnIndices:
     """The indices that CBGSDataset draws when it is built, under a seed that may not recur."""
 
     def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
         self._holders = [part for part in nested_datasets(dataset)
                          if isinstance(getattr(part, '__dict__', {}).get(known.DRAWN_WHEN_BUILT),
                                        list)]

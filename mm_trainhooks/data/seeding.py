@@ -5,11 +5,15 @@ import contextlib
 import hashlib
 import random
 import struct
+import sys
 from dataclasses import dataclass
 from typing import Any, Iterable, Iterator
 
 import numpy as np
 import torch
+
+from ..base import generators
+from . import owned_generators
 
 _WORDS = struct.Struct('<QI4xQQ')
 
@@ -32,6 +36,15 @@ def reseed(key: str, cuda: bool = False) -> None:
     if cuda:
         # The model need not be on the current device: `--gpu-id 1` moves it and selects nothing.
         torch.cuda.manual_seed_all(cuda_seed)
+
+
+def reseed_for_sample(key: str) -> None:
+    """Also the generators that transforms own, and OpenCV's."""
+    reseed(key)
+    for path, generator in owned_generators.current():
+        generators.seed(generator, derive(f'{key}/{path}')[0])
+    if 'cv2' in sys.modules:
+        sys.modules['cv2'].setRNGSeed(derive(key)[3] >> 33)
 
 
 def generator_states(gpu: torch.device | None = None) -> dict[str, Any]:
@@ -92,7 +105,7 @@ class SeededBatch(list):
 
     def __iter__(self) -> Iterator[Any]:
         for slot, index in enumerate(list.__iter__(self)):
-            reseed(f'{self.key}/{slot}')
+            reseed_for_sample(f'{self.key}/{slot}')
             yield index
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -102,7 +115,7 @@ class SeededBatch(list):
     def ready(self) -> SeededBatch:
         """A dataset's `__getitems__` may read the indices without iterating: seed for it."""
         if self.bulk:
-            reseed(self.key)
+            reseed_for_sample(self.key)
         return self
 
 

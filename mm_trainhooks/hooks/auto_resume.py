@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+from typing import Any, Sequence
 
 from ..base import arguments
 from ..resume.numba_cache import NumbaCache
@@ -22,11 +23,14 @@ class AutoResumeHook(Listener):
         keep: How many resume checkpoints to keep.
         exact: Seed every sample and step from its position, for a resume equal to the bit.
         exit_code: Exit status of a suspended job that no cluster will run again.
+        carry: Also save what training changed in attributes of modules, hooks and the runner.
+        forget: Attributes or classes to leave out of that, as ``'GridMask.l'`` or ``'GridMask'``.
     """
 
     def __init__(self, interval: int = 50, out_dir: str | os.PathLike[str] | None = None,
                  save_every: str | float | None = '15m', time_limit: str | float | None = None,
-                 keep: int = 2, exact: bool = True, exit_code: int = 75) -> None:
+                 keep: int = 2, exact: bool = True, exit_code: int = 75,
+                 carry: bool = True, forget: str | Sequence[str] | None = ()) -> None:
         self.interval = arguments.whole_number('interval', interval)
         self.out_dir = None if out_dir is None else arguments.local_folder('out_dir', out_dir)
         self.save_iterations, self.save_seconds, self._remark = arguments.period(
@@ -36,6 +40,8 @@ class AutoResumeHook(Listener):
         self.keep = arguments.whole_number('keep', keep)
         self.exact = arguments.flag('exact', exact)
         self.exit_code = arguments.whole_number('exit_code', exit_code, least=0, most=255)
+        self.carry = arguments.flag('carry', carry)
+        self.forget = _names(forget)
 
     def on_setup(self, run: Run) -> None:
         if self._remark:
@@ -50,6 +56,17 @@ class AutoResumeHook(Listener):
         settings.keep = self.keep
         settings.exact = self.exact
         settings.exit_code = self.exit_code
+        settings.carry, settings.forget = self.carry, self.forget
         run.shared(Supervisor)
         run.shared(ProfileOnRequest)
         run.shared(NumbaCache)
+
+
+def _names(forget: Any) -> tuple[str, ...]:
+    given = [forget] if isinstance(forget, str) else forget or ()
+    if isinstance(given, (list, tuple, set)) and all(isinstance(each, str) for each in given):
+        names = [name.strip() for each in given for name in each.split(',') if name.strip()]
+        if all(name.count('.') < 2 and name.partition('.')[0].isidentifier() for name in names):
+            return tuple(names)
+    raise ValueError(f'forget={forget!r} is not a list of classes or of their attributes; try '
+                     "['GridMask.l'] or ['GridMask']")

@@ -6,6 +6,7 @@ which they are summed, and so the last bits of the sum.
 from __future__ import annotations
 
 import copy
+from typing import Callable
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -14,22 +15,30 @@ from ..checkpoints import rank_state
 from ..checkpoints.plain import map_tensors
 from ..run.events import Listener, Step
 from ..run.protocol import Run
+from .observed.carrier import Carrier
 
 
 class BucketWarmup(Listener):
+    def __init__(self, carrier: Callable[[], Carrier | None]) -> None:
+        self._carrier = carrier
+
     def on_step_begin(self, run: Run, step: Step) -> None:
         run.unlisten(self)
         wrapper = run.wrapped_model
         if step.position.iter and isinstance(wrapper, DistributedDataParallel) and (
-                not wrapper.find_unused_parameters or getattr(wrapper, 'static_graph', False)):
-            _pass_without_trace(run, step)
+                not getattr(wrapper, 'find_unused_parameters', False)
+                or getattr(wrapper, 'static_graph', False)):
+            _pass_without_trace(run, step, self._carrier())
 
 
-def _pass_without_trace(run: Run, step: Step) -> None:
+def _pass_without_trace(run: Run, step: Step, carrier: Carrier | None) -> None:
     modules = {'model': run.model}
     owners = [*run.state.stateful().values(), rank_state.ZeroGradients(run.model)]
     states = [copy.deepcopy(owner.state_dict()) for owner in owners]
     buffers = map_tensors(rank_state.module_parts(modules, lambda _, value: value), torch.clone)
+    observed = {name: rank_state.part_of(value, name, lambda _, item: item)
+                for name, value in (carrier.collect() if carrier else {}).items()}
+    observed = map_tensors(observed, torch.clone)
     run.step = None  # so that whatever watches steps leaves this pass alone
     try:
         run.throwaway_backward(copy.deepcopy(step.batch))
@@ -39,5 +48,7 @@ def _pass_without_trace(run: Run, step: Step) -> None:
         parameter.grad = None
     with torch.no_grad():
         rank_state.load_module_parts(modules, buffers)
+    if carrier is not None:
+        carrier.restore(lambda name: rank_state.value_of(observed[name], run.device))
     for owner, state in zip(owners, states):
         owner.load_state_dict(state)

@@ -13,7 +13,7 @@ from ..base.text import name_some
 from ..checkpoints import format
 from ..checkpoints.catalog import Catalog, Entry
 from ..checkpoints.format import Line
-from ..checkpoints.reading import UnusableCheckpointError
+from ..checkpoints.reading import UntrustedCheckpointError, UnusableCheckpointError
 from ..checkpoints.weights import nonfinite, nonfinite_in
 from ..run import ResumeError
 from ..run.protocol import Run
@@ -21,6 +21,7 @@ from ..run.state import Checkpoint
 from .settings import Settings
 
 IN_MEMORY = 'the state in memory'
+_BY_DESIGN = '_mm_trainhooks_infinite'
 _MOVING_LINKS = ('latest.pth', format.LATEST_LINK)
 
 
@@ -61,6 +62,15 @@ def choose(run: Run, settings: Settings) -> Choice:
     return choice
 
 
+def infinite_by_design(run: Run) -> set[str]:
+    """Masks and the like, as they were before this runner first trained."""
+    if _BY_DESIGN not in vars(run.runner):
+        weights, parameters = run.model.state_dict(), dict(run.model.named_parameters())
+        setattr(run.runner, _BY_DESIGN, {name for name in nonfinite(weights) if not (
+            name in parameters and weights[name].isnan().any())})
+    return getattr(run.runner, _BY_DESIGN)
+
+
 def _as_asked(run: Run, chooser: Chooser, loaded: Checkpoint | None, automatic: bool) -> Choice:
     asked, path = run.state.requested
     if run.left_off == 'suspended' or (run.left_off and automatic):
@@ -70,6 +80,11 @@ def _as_asked(run: Run, chooser: Chooser, loaded: Checkpoint | None, automatic: 
                               'updated, and there is no checkpoint. Build a new runner.')
         return choice
     if loaded is not None:
+        names = nonfinite_in(loaded, infinite_by_design(run))
+        if names:
+            raise ResumeError(f'This runner has diverged, so it cannot train on. Not finite: '
+                              f'{name_some(names)}. Build a new runner, which goes on from the '
+                              'last sound checkpoint, and lower the learning rate.')
         if run.left_off:
             run.warn('Training failed earlier, perhaps after an update that is now repeated.')
         return chooser.already_loaded(loaded['meta'])
@@ -84,7 +99,7 @@ def _read_resumable(run: Run, path: str) -> Checkpoint:
         raise UnusableCheckpointError(path, 'it holds no position; use it as load_from')
     if 'optimizer' not in checkpoint and run.optimizers:
         raise UnusableCheckpointError(path, 'it has no optimizer state')
-    names = nonfinite_in(checkpoint, set(nonfinite(run.model.state_dict())))
+    names = nonfinite_in(checkpoint, infinite_by_design(run))
     if names:
         raise UnusableCheckpointError(path, f'its weights are not finite: {name_some(names)}')
     return checkpoint
@@ -176,6 +191,7 @@ class Chooser:
         problems = list(catalog.unreadable)
         for problem in problems:
             self._warn(f'Skipping a checkpoint, and leaving it in place. {problem}')
+        refusals = []
         for path in paths:
             try:
                 return path, self._read(path)
@@ -183,6 +199,14 @@ class Chooser:
                 problems.append(problem)
                 self.damaged.add(Path(path))
                 self._warn(f'Skipping a checkpoint, and leaving it in place. {problem}')
+            except UntrustedCheckpointError as refusal:
+                if not any(str(entry.path) == path and entry.stamp and not entry.ours
+                           for entry in catalog.entries):
+                    raise
+                refusals.append(refusal)  # the stack pickled some object in this very run
+                self._warn(f'Skipping a checkpoint, and leaving it in place. {refusal}')
+        if refusals:
+            raise refusals[0]
         where = ' or '.join(map(str, catalog.folders))
         if not catalog:
             raise ResumeError(f'There is no checkpoint in {where}.')

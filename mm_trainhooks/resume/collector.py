@@ -1,22 +1,31 @@
 """Assembles a checkpoint: the stack's ordinary one, plus our stamp in its `meta`."""
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from typing import Any, Iterable
 
+from ..base import units
 from ..base.text import name_some
-from ..checkpoints import format, rank_state
+from ..checkpoints import format, objects, rank_state
 from ..checkpoints.format import Line, Stamp
-from ..checkpoints.plain import DROP, Keys, to_plain
+from ..checkpoints.plain import DROP, Keys, on_device, to_plain
 from ..checkpoints.reading import TRUST_VARIABLE
-from ..checkpoints.weights import nonfinite, nonfinite_in
+from ..checkpoints.weights import nonfinite_in
 from ..data.cursor import Cursor
 from ..data.datasets import DrawnIndices
 from ..run.protocol import Run
 from ..run.state import Checkpoint
+from .choosing import infinite_by_design
 from .geometry import Geometry
+from .observed.carrier import Carrier
+from .observed.observer import Observer
 from .settings import Settings
+from .switches import Switches
 
-CURSOR = 'cursor'
+CURSOR, SWITCHES = 'cursor', 'switches'
+# The stacks load these to the right device by themselves.
+STOCK_KEYS = ('meta', 'state_dict', 'ema_state_dict', 'optimizer', 'param_schedulers', format.KEY)
+_MOST_BYTES_IN_A_STOCK_FILE = 2**20
 
 
 class NonFiniteError(ArithmeticError):
@@ -34,19 +43,46 @@ class Collector:
         self._run = run
         self.cursor = cursor
         self.line = line
-        self.geometry = Geometry.of(run.loader, run.ranks.size)
-        self.infinite_by_design = set(nonfinite(run.model.state_dict()))
+        self.infinite_by_design = infinite_by_design(run)
         # A runner built by hand has no config text in which a change would show.
         self.base_rates = sorted({
             (float(group.get('initial_lr', group.get('lr')) or 0),
              float(group.get('weight_decay') or 0))
             for optimizer in run.optimizers for group in optimizer.param_groups})
         self._drawn = DrawnIndices(run.loader.dataset)
+        settings = run.shared(Settings)
+        self.observer = Observer(run)
+        self.switches = Switches(run, self.observer)
+        self.carrier = Carrier(run, self.observer, settings.forget) if settings.carry else None
+        self._gaps: list[str] = []
+        self._told: set[str] = set()
+        self._told_what_is_carried = False
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry.of(self._run.loader, self._run.ranks.size)
+
+    def begin_observing(self) -> None:
+        """Once the hooks have set themselves up."""
+        self.observer.begin()
+        self.switches.watch()
+        if self.carrier is not None:
+            self._run.listen(self.carrier)
+
+    def tell_gaps(self, gaps: Iterable[str]) -> None:
+        """Each once a launch."""
+        new = [gap for gap in dict.fromkeys(gaps) if gap not in self._told]
+        self._told.update(new)
+        if new:
+            self._run.warn(f'Not bit-exact: {"; ".join(new)}.')
 
     def owners(self) -> dict[str, Any]:
         """All that has state of its own on each rank, apart from the cursor."""
+        if self._drawn.dataset is not self._run.loader.dataset:  # a switch has replaced it
+            self._drawn = DrawnIndices(self._run.loader.dataset)
         return {**self._run.state.stateful(), 'drawn_indices': self._drawn,
-                'zero_gradients': rank_state.ZeroGradients(self._run.model)}
+                'zero_gradients': rank_state.ZeroGradients(self._run.model),
+                'frozen_gradients': rank_state.ZeroGradients(self._run.model, frozen=True)}
 
     def check_owners(self) -> None:
         """Fail now, and not at the first save, over state that could not be loaded safely."""
@@ -62,14 +98,32 @@ class Collector:
         return value
 
     def _unknown_in_stock_part(self, keys: Keys, value: Any) -> Any:
-        # The config rebuilds functions, such as OneCycleLR's, and logs can do without an object.
-        if callable(value) or keys[0] in ('message_hub', 'meta'):
+        # The config rebuilds functions, such as OneCycleLR's, and the dataset's meta.
+        if callable(value) or keys[0] == 'meta':
             return DROP
+        if keys[0] == 'message_hub':
+            try:
+                return objects.pack_object(keys, value)
+            except (TypeError, RecursionError):
+                self._gaps.append(f'{_describe(keys, value)}, which cannot be saved')
+                return DROP
         return self._keep_with_warning(keys, value)
 
     def _parts(self) -> rank_state.Parts:
-        return rank_state.parts_of({**self.owners(), CURSOR: self.cursor},
+        return rank_state.parts_of({**self.owners(), CURSOR: self.cursor, SWITCHES: self.switches},
                                    self._keep_with_warning)
+
+    def _observed_parts(self) -> rank_state.Parts:
+        if self.carrier is None or not self.observer.began:
+            return {}
+        parts = {name: rank_state.part_of(value, name, self._keep_with_warning)
+                 for name, value in self.carrier.collect().items()}
+        self._gaps += self.carrier.gaps
+        if self.carrier.carried and not self._told_what_is_carried:
+            self._told_what_is_carried = True
+            self._run.say(f'Checkpoints also carry {units.size(self.carrier.size)} that training '
+                          f'changed: {name_some(self.carrier.carried, 12)}.')
+        return parts
 
     def _stamp(self, writer: str, ranks: Any, **more: Any) -> dict[str, Any]:
         run, seeds = self._run, self.cursor.seeds
@@ -85,6 +139,9 @@ class Collector:
         stock = run.state.collect()
         ranks = rank_state.gather(run.ranks, self._parts(), lambda: rank_state.module_parts(
             run.state.modules(), self._keep_with_warning))
+        observed = self._observed_parts()
+        observed_ranks = rank_state.gather(run.ranks, observed) if observed else None
+        gaps, self._gaps = run.ranks.gather(self._gaps), []
         if not run.ranks.is_main:
             return None
         stock['meta'].pop(format.KEY, None)
@@ -92,7 +149,12 @@ class Collector:
         checkpoint['meta'].update(run.position._asdict())
         checkpoint['meta'][format.KEY] = self._stamp(
             format.KEY, ranks, validation_pending=run.validation_pending, ended=ended,
-            conversions=conversions)
+            conversions=conversions, observed='apart' if observed else None,
+            on_device={key: on_device(value) for key, value in checkpoint.items()
+                       if key not in STOCK_KEYS})
+        if observed:  # not in `meta`, which is read often, and on MMCV 1.x is text
+            checkpoint[format.KEY] = observed_ranks
+        self.tell_gaps(itertools.chain(*gaps, self._gaps))
         return checkpoint
 
     def finish(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -108,10 +170,15 @@ class Collector:
     def stamp_stock(self, meta: dict[str, Any]) -> bool:
         """Rank 0 alone. True if the file lacks state, so that one of ours should follow it."""
         run = self._run
-        lacks_state = run.gradients_pending or run.ranks.size > 1 or (
+        observed = self._observed_parts()
+        too_large = self.carrier is not None and self.carrier.size > _MOST_BYTES_IN_A_STOCK_FILE
+        self.tell_gaps(self._gaps)
+        parts = {**self._parts(), **({} if too_large else observed)}
+        lacks_state = run.gradients_pending or run.ranks.size > 1 or too_large or (
             not run.state.stock_saves_are_whole)
         stopgap = lacks_state and run.shared(Settings).automatic
         # Text, because stock files are loaded by tools that expect little of `meta`.
-        meta[format.KEY] = self._stamp('stock', rank_state.as_text([self._parts()]),
-                                       stopgap=stopgap)
+        meta[format.KEY] = self._stamp(
+            'stock', rank_state.as_text([parts]), stopgap=stopgap,
+            observed='left out' if too_large else 'in ranks' if observed else None)
         return stopgap

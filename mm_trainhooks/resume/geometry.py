@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader
 from ..data import stock_samplers
 from ..data.cursor import Cursor
 from ..data.seeding import derive
-from ..run import ResumeError
 
 _WORDS = {'world_size': 'number of ranks', 'batch_size': 'batch size',
           'dataset_length': 'dataset length', 'pass_length': 'batches per epoch'}
@@ -41,30 +40,38 @@ class Geometry(NamedTuple):
                          if None not in (before, now) and before != now)
 
 
-def carry_over(cursor: Cursor, old: Geometry, new: Geometry, states: list[dict[str, Any]]) -> None:
-    """Move a loaded cursor to `new`, given the cursor states of all ranks under `old`."""
+def carry_over(cursor: Cursor, old: Geometry, new: Geometry, states: list[dict[str, Any]]) -> bool:
+    """Move a loaded cursor to `new`, given the cursor states of all ranks under `old`.
+
+    False if it is unknown which samples the pass has left, so that some may repeat.
+    """
     cursor.last_indices = ''
     samplers = cursor.samplers
     if not cursor.delivered:
-        return
+        return True
     if stock_samplers.endless(samplers) and old.batch_size and old.world_size:
         first, start = cursor.origin
         taken = (cursor.delivered - first) * old.batch_size * old.world_size
         cursor.origin = (cursor.delivered, start + taken)
-        return
-    if not states:
-        obstacle = 'the checkpoint does not record which samples this epoch has seen'
-    elif old.dataset_length != new.dataset_length:
-        obstacle = 'the indices seen so far no longer name the same samples'
-    elif not stock_samplers.once_through(samplers) or new.batch_size is None:
-        obstacle = f'the order of {type(samplers[-1]).__name__} cannot be shared out anew'
-    else:
+        return True
+    if (states and old.dataset_length == new.dataset_length and new.batch_size
+            and stock_samplers.once_through(samplers)):
         _redeal(cursor, new, _unseen(states, len(cursor.loader.dataset)))  # type: ignore[arg-type]
-        return
-    raise ResumeError(
-        f'Cannot resume in the middle of an epoch with {new.changes_since(old)}: {obstacle}. '
-        'Undo the change, or resume from a checkpoint taken between epochs, or start a new work '
-        'dir with load_from.')
+        return True
+    delivered = int(cursor.delivered * _stretch(old, new))
+    cursor.start_pass(cursor.pass_number)
+    cursor.delivered = delivered
+    return False
+
+
+def _stretch(old: Geometry, new: Geometry) -> float:
+    """How many batches now make up the share of a pass that one did before."""
+    # An endless sampler may give the dataset's length as its own, whatever the batch size.
+    if old.pass_length and new.pass_length and old.pass_length != old.dataset_length:
+        return new.pass_length / old.pass_length
+    sizes = [(before or 1) / (now or 1) if before and now else 1
+             for before, now in zip(old[:3], new[:3])]
+    return sizes[0] * sizes[1] / sizes[2]
 
 
 def _unseen(states: list[dict[str, Any]], length: int) -> np.ndarray:

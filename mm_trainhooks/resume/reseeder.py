@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 from ..base.devices import on_accelerator
+from ..data import owned_generators
 from ..data.datasets import forget_object_cursors
 from ..data.seeding import Seeds, reseed
 from ..run.events import Listener, Step
@@ -16,12 +17,21 @@ class Reseeder(Listener):
     def _seed(self, purpose: str, count: int) -> None:
         reseed(self._seeds.stage(purpose, count), self._cuda)
 
+    def on_ready(self, run: Run) -> None:
+        loaders = (run.loader, *run.val_loaders)
+        owned_generators.load_in_this_process(
+            loader.dataset for loader in loaders if getattr(loader, 'num_workers', None) == 0)
+
+    def on_close(self, run: Run) -> None:
+        owned_generators.load_in_this_process(())
+
     def on_epoch_begin(self, run: Run) -> None:
         self._seed('epoch_begin', run.position.epoch if run.by_epoch else 0)
 
     def on_epoch_ready(self, run: Run) -> None:
         # Only now, since a hook may just have switched the pipeline.
         forget_object_cursors(run.loader.dataset, run.patches)
+        self.on_ready(run)
 
     def on_step_begin(self, run: Run, step: Step) -> None:
         self._seed('step', step.position.iter)

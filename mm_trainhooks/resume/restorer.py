@@ -2,23 +2,35 @@
 from __future__ import annotations
 
 import logging
+import re
 from typing import Any
 
 import torch
 
-from ..checkpoints import config_diff, rank_state
+from ..base.text import name_some
+from ..checkpoints import config_diff, format, rank_state
 from ..checkpoints.format import Stamp
-from ..checkpoints.weights import Mismatch, buffer_slots
+from ..checkpoints.plain import to_device
+from ..checkpoints.weights import (
+    Mismatch,
+    buffer_slots,
+    optimizer_states,
+    second_names,
+    with_keys_of,
+)
 from ..run import ResumeError
 from ..run.events import Position
 from ..run.protocol import Run
 from ..run.state import Checkpoint
-from .collector import CURSOR, Collector
+from . import self_check
+from .collector import CURSOR, STOCK_KEYS, SWITCHES, Collector
 from .geometry import Geometry, carry_over
+from .observed.carrier import INDEX
 
 # These differ from launch to launch, and say nothing about the experiment.
 _LAUNCH_KEYS = ('resume', 'load_from', 'resume_from', 'auto_resume', 'launcher', 'work_dir',
                 'seed', 'gpu_ids')
+_WITHOUT_EFFECT = re.compile(r'workers|save_every$|time_limit$|keep$|^log|\.logger\.')
 _MOST_CHANGES_SHOWN = 40
 
 
@@ -33,15 +45,35 @@ class Restorer:
         self.stamp = Stamp.of(checkpoint['meta'], path)
         self._stored = rank_state.StoredRanks(self.stamp.ranks if self.stamp else [], path)
         self._parts = self._stored.parts(run.ranks.rank)
-        self._changed_keys: list[str] = []
+        observed = rank_state.StoredRanks(checkpoint.pop(format.KEY, []), path)
+        self._parts.update(observed.parts(run.ranks.rank))
+        self._changed_keys = self._report_config_changes()
+        self.same_config = all(map(_WITHOUT_EFFECT.search, self._changed_keys))
+        self.switches = self._part(SWITCHES)  # None in a file that notes none
+        self._old_batch_size: int | None = None  # if this rank now gets other batches
         self.inexact: list[str] = []
         self.new_schedule = False
         self.renumbered = False
 
+    def _part(self, name: str) -> Any:
+        return rank_state.value_of(self._parts[name], self._run.device) if (
+            name in self._parts) else None
+
+    def load_progress(self) -> None:
+        """Counters and logs alone."""
+        assert self.stamp is not None
+        self._check_loop()
+        self._run.position = self.stamp.position
+        self._run.validation_pending = bool(self.stamp.validation_pending)
+        self._move_to_devices()
+        self._run.state.restore_progress(self._checkpoint, self._run.position)
+
     def check_fit(self) -> None:
         """Raises if the file belongs to another model or optimizer."""
+        checkpoint = self._checkpoint
+        checkpoint['state_dict'] = with_keys_of(self._run.model, checkpoint['state_dict'])
         self._check_model()
-        self._changed_keys = self._report_config_changes()
+        self._check_loop()
         self._check_optimizers(self._changed_keys)
 
     def place_data(self, unstamped: list[str]) -> None:
@@ -51,11 +83,15 @@ class Restorer:
             line.renumbered += 1
             line.ignored = unstamped
         pending = self.stamp.validation_pending if self.stamp else None
-        run.validation_pending = (run.state.validation_owed(self._checkpoint, run.position)
-                                  if pending is None else pending)
+        if pending is None:
+            pending = run.state.validation_owed(self._checkpoint, run.position)
+        elif pending and (self._changed_keys or not run.config_text):
+            pending = run.state.validation_due(run.position)
+        run.validation_pending = pending
 
     def load(self) -> None:
         run = self._run
+        self._move_to_devices()
         rank_state.fit_buffers(run.model, self._checkpoint['state_dict'])
         for parameter in run.model.parameters():
             parameter.grad = None  # of an earlier call of train() that failed
@@ -65,27 +101,52 @@ class Restorer:
             for key in self._changed_keys for prefix in run.state.schedule_keys)
         self.new_schedule = run.state.restore(self._checkpoint, self._path, run.position,
                                               rescheduled)
-        self.restore_parts()
+        self._restore_parts()
         self._note_gaps()
 
-    def restore_parts(self) -> None:
+    def _move_to_devices(self) -> None:
+        """What hooks added to the file goes back to where it was, for `after_load_checkpoint`."""
+        places = self.stamp.on_device if self.stamp else None
+        for key, value in self._checkpoint.items() if self._run.device.type != 'cpu' else ():
+            if key not in STOCK_KEYS:
+                self._checkpoint[key] = to_device(value, self._run.device,
+                                                  None if places is None else places.get(key, ()))
+
+    def _restore_parts(self) -> None:
         for name, owner in self._collector.owners().items():
             if name in self._parts:
-                owner.load_state_dict(rank_state.value_of(self._parts[name]))
+                owner.load_state_dict(self._part(name))
         with torch.no_grad():
             rank_state.load_module_parts(self._run.state.modules(), self._parts)
 
-    def restore_again(self) -> None:
-        self._run.state.restore_again(self._checkpoint, optimizer=not self.new_schedule)
-        self.restore_parts()
+    def undo_hooks(self, reload: bool) -> None:
+        """Bring all that is saved back to the file's state, and raise if that fails."""
+        run, carrier = self._run, self._collector.carrier
+        if reload or self._differences():
+            run.state.restore_again(self._checkpoint, optimizer=not self.new_schedule)
+            differences = self._differences()
+            if differences:
+                raise ResumeError(
+                    f'{self._path} did not load: {name_some(differences)} still differ from the '
+                    'file. Look for a `resume`, `load_state_dict` or `_load_from_state_dict` of '
+                    "the project's own that leaves them out or changes them.")
+        if carrier is not None:
+            self.inexact += carrier.restore(self._part, self.same_config, self._old_batch_size)
+        self._restore_parts()
+
+    def _differences(self) -> list[str]:
+        run = self._run
+        own = {name[len('model:'):] for name in self._parts if name.startswith('model:')}
+        return [*self_check.differing_weights(run.model, self._checkpoint['state_dict'], own),
+                *self_check.differing_optimizers(run.optimizers,
+                                                 optimizer_states(self._checkpoint))]
 
     @property
     def saved_lr(self) -> float | None:
         return next((group.get('lr') for group in self._saved_groups()), None)
 
     def _saved_groups(self) -> list[dict[str, Any]]:
-        state = self._checkpoint.get('optimizer') or {}
-        return [group for each in ([state] if 'param_groups' in state else state.values())
+        return [group for each in optimizer_states(self._checkpoint)
                 for group in each.get('param_groups', ())]
 
     def _check_optimizers(self, changed_keys: list[str]) -> None:
@@ -104,11 +165,14 @@ class Restorer:
 
     def _check_model(self) -> None:
         run = self._run
-        mismatch = Mismatch.between(run.model, self._checkpoint['state_dict'],
-                                    free=buffer_slots(run.model))
+        mismatch = Mismatch.between(run.model, self._checkpoint['state_dict'], free={
+            *buffer_slots(run.model), *second_names(run.model, self._checkpoint)})
         if mismatch:
             raise ResumeError(f'{self._path} belongs to another model: {mismatch}. Use another '
                               'work dir, with load_from if you want the weights that fit.')
+
+    def _check_loop(self) -> None:
+        run = self._run
         if self.stamp and self.stamp.by_epoch != run.by_epoch:
             was, now = ('iterations', 'epochs') if run.by_epoch else ('epochs', 'iterations')
             raise ResumeError(f'{self._path} is from a run that counted {was}, and this one '
@@ -130,9 +194,13 @@ class Restorer:
 
     def _place_cursor(self) -> Position:
         run, cursor, new = self._run, self._collector.cursor, self._collector.geometry
+        cursor.loader = run.loader  # a switch may have replaced it
         if self.stamp:
             position, old = self.stamp.position, Geometry(**self.stamp.geometry)
-            cursor.load_state_dict(rank_state.value_of(self._parts[CURSOR]))
+            state = rank_state.value_of(self._parts[CURSOR])
+            if new.changes_since(old) and state['delivered']:
+                state['samplers'] = []  # they hold a place in an order that is no more
+            cursor.load_state_dict(state)
         else:
             position, pass_length = run.state.stock_position(self._checkpoint)
             old = Geometry(pass_length=pass_length)
@@ -151,25 +219,33 @@ class Restorer:
                 raise ResumeError(f'{self._path} lacks the samples left to each rank in this '
                                   'epoch. Resume from an iter_*_inneriter_*.pth file.')
             return position
-        self.inexact.append(changes)
-        carry_over(cursor, old, new, [
+        if old[:2] != new[:2] and None not in old[:1]:
+            self._old_batch_size = old.batch_size or 0
+        exactly = carry_over(cursor, old, new, [
             rank_state.value_of(self._stored.parts(rank)[CURSOR])
             for rank in range(len(self._stored) if whole and cursor.delivered else 0)])
+        self.inexact.append(changes if exactly else (
+            f'{changes}, so this pass goes on at the same share of its length, and samples may '
+            'repeat or be missed'))
         if not run.by_epoch:
             return position
         assert new.pass_length is not None
+        cursor.delivered = min(cursor.delivered, new.pass_length)
         moved = Position(position.epoch * new.pass_length + cursor.delivered, position.epoch,
                          cursor.delivered)
         self.renumbered = old.pass_length != new.pass_length or moved != position
         if self.renumbered:
-            run.warn(f'With {changes}, {position} becomes {moved}; this epoch goes on through '
-                     'the samples that it has not seen.')
+            run.warn(f'With {changes}, {position} becomes {moved}' + (
+                '; this epoch goes on through the samples that it has not seen.' if exactly
+                else '.'))
         return moved
 
     def _note_gaps(self) -> None:
         stamp = self.stamp or Stamp()
         if not stamp.exact:
             self.inexact.append('the checkpoint was written without exact seeding')
+        if self._collector.carrier and stamp.observed and INDEX not in self._parts:
+            self.inexact.append('this file lacks what training changed in attributes')
         if stamp.gradients_pending:
             self.inexact.append('the checkpoint was written halfway through an accumulation')
         if stamp.writer == 'stock' and self._run.ranks.size > 1:

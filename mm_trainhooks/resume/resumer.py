@@ -35,6 +35,7 @@ class Resumer(Listener):
         self._settings = run.shared(Settings)
         self._story = self._resume(run)
         self._old_lr: float | None = None
+        self._extended = False
         self._last_status: dict[str, Any] = {}
         self.read_status: Callable[[Path], dict[str, Any]] = lambda work_dir: {}
         self.locks: list[FolderLock] = []
@@ -54,25 +55,43 @@ class Resumer(Listener):
         if choice.checkpoint is None or choice.path is None:
             self._say_fresh_start(run)
             yield  # before_train
+            self.collector.begin_observing()
             self._check(run, [])
             return
         restorer = Restorer(run, self.collector, choice.checkpoint, choice.path)
         choice.checkpoint = None
-        restorer.check_fit()
-        restorer.place_data(choice.unstamped)
-        restorer.load()
+        # A file from after a switch fits only once that is replayed, which takes hooks that are
+        # set up. Until then they get the counters and logs alone.
+        switched = any(run.ranks.all_gather(any((restorer.switches or {}).values())))
+        if switched:
+            restorer.load_progress()
+        else:
+            self._load(restorer)
         self._say_resumed(run, restorer, Path(choice.path))
         yield  # before_train
 
-        run.replay_missed_switches()
-        restorer.restore_parts()  # again, since hooks often set their state up in before_train
+        self.collector.begin_observing()
+        if switched:
+            missed = self.collector.switches.replay(restorer.switches, run.position)
+            restorer.inexact += missed if restorer.same_config else []
+            self._load(restorer)
+        elif restorer.switches is None:
+            run.replay_missed_switches()
+        restorer.undo_hooks(reload=False)  # they often set their state up in before_train
+        if restorer.new_schedule or self._extended:
+            self._old_lr = restorer.saved_lr
         self._check(run, restorer.inexact)
         yield  # a validation that was due, and before_train_epoch
 
         if run.position.inner_iter if run.by_epoch else run.position.iter:
             # Hooks have now seen the start of this epoch twice. They needed to, to set up
             # pipelines and rates; what they did to saved state, such as an EMA swap, is undone.
-            restorer.restore_again()
+            restorer.undo_hooks(reload=True)
+
+    def _load(self, restorer: Restorer) -> None:
+        restorer.check_fit()
+        restorer.place_data(self.choice.unstamped)
+        restorer.load()
 
     def on_prepare(self, run: Run) -> None:
         next(self._story, None)
@@ -89,6 +108,8 @@ class Resumer(Listener):
             else:
                 run.warn(f'{folder} is on a file system without locks, so nothing prevents a '
                          'second job from using it.')
+        for folder in run.state.stock_folders if self.locks and self.locks[0].supported else ():
+            files.remove_partials(folder)
         return self.read_status(run.work_dir)
 
     def _take_over_data(self, run: Run) -> Cursor:
@@ -110,7 +131,7 @@ class Resumer(Listener):
         if self._settings.exact:
             run.batches.seeds = seeds
             if run.resumed and run.ranks.size > 2:
-                run.listen(BucketWarmup())
+                run.listen(BucketWarmup(lambda: self.collector.carrier))
             run.listen(Reseeder(run, seeds))
         for sampler in cursor.samplers:
             if hasattr(sampler, 'skip_iter_at_epoch_x'):
@@ -144,11 +165,9 @@ class Resumer(Listener):
         stamp = restorer.stamp or Stamp(ended='finished' if run.complete else None)
         unit, was, now = (('iterations', stamp.max_iters, run.max_iters) if run.max_epochs is None
                           else ('epochs', stamp.max_epochs, run.max_epochs))
-        extended = was is not None and now > was
+        extended = self._extended = was is not None and now > was
         if extended:
             run.say(f'The schedule was extended from {was} to {now} {unit}.')
-        if extended or restorer.new_schedule:
-            self._old_lr = restorer.saved_lr
         ended = stamp.ended
         if not ended or extended or (self.choice.explicit and not run.complete):
             return False
@@ -181,8 +200,7 @@ class Resumer(Listener):
                         for name in caching_transforms(loader.dataset)]
             if on_accelerator(run.device) and not torch.are_deterministic_algorithms_enabled():
                 reasons.append('CUDA kernels are not set to be deterministic')
-        if reasons:
-            run.warn(f'Not bit-exact: {"; ".join(reasons)}.')
+        self.collector.tell_gaps(reason for rank in run.ranks.gather(reasons) for reason in rank)
 
     def on_step_outputs(self, run: Run, step: Step) -> None:
         if self._old_lr is not None and run.optimizers:

@@ -37,7 +37,7 @@ class Saver:
         self._run = run
         self._collector = resumer.collector
         self._saved = saved
-        self._store = Store(settings.folder, settings.keep, run.state.note_latest)
+        self._store = Store(settings.folder, settings.keep, run.state.note_latest, run.warn)
         self._store.damaged = resumer.choice.damaged
         self._snapshotter = Snapshotter()
         self._writer = ThreadPoolExecutor(1, 'mm_trainhooks-writer')

@@ -18,3 +18,5 @@ class Settings:
         self.save_iterations: int | None = None
         self.save_seconds: float | None = None
         self.time_limit: float | None = None
+        self.carry = False
+        self.forget: tuple[str, ...] = ()

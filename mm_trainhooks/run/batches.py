@@ -74,6 +74,10 @@ class LoaderOrder:
     def follow(self, loader: DataLoader) -> None:
         """An epoch begins, in which a hook may have replaced the loader."""
 
+    def move_to(self, loader: DataLoader) -> None:
+        """A hook has given an iteration-based loop another loader, or started it over."""
+        self.end()
+
     def begin(self, loader: DataLoader, running: Iterator[Any] | None) -> None:
         """The loop iterates over its loader. `running` is an iterator that it started earlier."""
         feed = self._batches.feeds[id(loader)]
@@ -109,7 +113,11 @@ class CursorOrder(LoaderOrder):
         self._next_pass = next_pass
 
     def follow(self, loader: DataLoader) -> None:
-        self._cursor.loader = loader
+        self._cursor.follow(loader)
+
+    def move_to(self, loader: DataLoader) -> None:
+        self.end(self._cursor.pass_number + 1)
+        self.follow(loader)
 
     def begin(self, loader: DataLoader, running: Iterator[Any] | None) -> None:
         """Nothing is opened before a batch is asked for."""

@@ -95,9 +95,12 @@ class Driver(Run):
             for find_epoch in known.entries(known.SWITCHES[self.stack], hook):
                 epoch = find_epoch(hook, self.max_epochs or 0)
                 if 0 <= epoch < self.position.epoch:
-                    self._set_counters(self.position.iter, epoch)
-                    hook.before_train_epoch(self.runner)
-                    self._sync_counters()
+                    self.call_as_at(hook, 'before_train_epoch', Position(self.position.iter, epoch))
+
+    def call_as_at(self, hook: Any, stage: str, position: Position) -> None:
+        self._set_counters(position.iter, position.epoch)
+        self.call(stage, lambda: getattr(hook, stage)(self.runner))
+        self._sync_counters()
 
     def _sync_counters(self) -> None:
         self._set_counters(self.position.iter, self.position.epoch)
@@ -249,6 +252,18 @@ class Driver(Run):
         """`running` is an iterator that the loop started before we came."""
         self.batches.order.begin(self.loader, running)
         return LoaderIterator(self._next_batch, self.loader)
+
+    def follow_replaced_loader(self) -> Iterator[Any]:
+        """A hook has put another loader or iterator into an iteration-based loop."""
+        for feed in self.batches.feeds.values():
+            if feed.loader not in self.val_loaders:
+                feed.stop_workers()
+        self.batches.attach(self.loader, self._iterate_training)
+        self.batches.order.move_to(self.loader)
+        if self.batches.seeds and self.ranks.is_main:
+            self.warn_once('loader', 'Not bit-exact: a hook replaced the loader inside an '
+                                     'iteration, which a resume does not repeat.')
+        return self.training_batches()
 
     def _iterate_training(self) -> Iterator[Any]:
         if self.stage is None and not self._validating:

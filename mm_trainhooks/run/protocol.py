@@ -113,6 +113,10 @@ class Run(ABC):
     def replay_missed_switches(self) -> None:
         """Fire known hooks that act in one epoch only, if the run resumed past it."""
 
+    @abstractmethod
+    def call_as_at(self, hook: Any, stage: str, position: Position) -> None:
+        """Call one hook while the runner's counters show another position."""
+
     def pass_begins(self, number: int, delivered: int) -> None:
         """An iteration-based run goes round its sampler, or resumes in a later round."""
 
@@ -133,6 +137,16 @@ class Run(ABC):
     def hooks(self) -> list[Any]:
         """All of the runner's hooks, ours or not."""
         return self.runner.hooks
+
+    @property
+    def drivers(self) -> dict[str, Any]:
+        """The runner and the like, on which a project may keep state, under stable names."""
+        return {'runner': self.runner}
+
+    @property
+    def machinery(self) -> dict[str, Any]:
+        """More objects of the stack that attributes may point to, under stable names."""
+        return self.drivers
 
     @property
     def should_stop(self) -> bool:

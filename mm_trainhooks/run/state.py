@@ -51,9 +51,16 @@ class StackState(ABC):
     def validation_owed(self, checkpoint: Checkpoint, position: Position) -> bool:
         """Whether a stock file was saved just before a validation."""
 
+    def validation_due(self, position: Position) -> bool:
+        """Whether this launch's config has one there. True if the stack decides that by itself."""
+        return True
+
     @abstractmethod
     def prepare(self, checkpoint: Checkpoint | None, seed: int) -> bool:
         """Leave the sampler untouched by any draw. True if the data is as `seed` builds it."""
+
+    def restore_progress(self, checkpoint: Checkpoint, position: Position) -> None:
+        """What hooks read as they set up, ahead of `restore`."""
 
     @abstractmethod
     def restore(self, checkpoint: Checkpoint, path: str, position: Position,

@@ -1,17 +1,20 @@
 """What the two stacks have alike, though they share no code."""
 from __future__ import annotations
 
+import contextlib
 import io
 import os
+import sys
 from collections import Counter
 from pathlib import Path
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 
+from ..base import files
 from ..base import known_classes as known
 from ..base.arguments import is_url
-from ..base.patching import has_state
+from ..base.patching import Patches, has_state
 from ..checkpoints import reading
 from ..checkpoints.rank_state import Attributes
 from ..run.state import Checkpoint
@@ -94,3 +97,30 @@ def hyperparameters(groups: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 def set_hyperparameters(groups: Iterable[dict[str, Any]], values: list[dict[str, Any]]) -> None:
     for group, settings in zip(groups, values):
         group.update(settings)
+
+
+@contextlib.contextmanager
+def writing_atomically(runner: Any) -> Iterator[None]:
+    """In here, the function through which the runner's `save_checkpoint` writes is atomic."""
+    def write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        name = kwargs.get('filename', args[1] if len(args) > 1 else None)
+        if not isinstance(name, (str, os.PathLike)) or is_url(os.fspath(name)):
+            return original(*args, **kwargs)
+        with files.renaming(Path(name)) as partial:
+            if 'filename' in kwargs:
+                result = original(*args, **{**kwargs, 'filename': str(partial)})
+            else:
+                result = original(args[0], str(partial), *args[2:], **kwargs)
+            with open(partial, 'rb') as file:
+                os.fsync(file.fileno())
+        return result
+
+    patches = Patches()
+    savers = [base for base in type(runner).__mro__ if 'save_checkpoint' in vars(base)]
+    for name in {base.__module__ for base in savers}:
+        if callable(getattr(sys.modules.get(name), 'save_checkpoint', None)):
+            patches.wrap(sys.modules[name], 'save_checkpoint', write)
+    try:
+        yield
+    finally:
+        patches.undo()

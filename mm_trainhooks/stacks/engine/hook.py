@@ -14,7 +14,8 @@ from ...run import UnsupportedError
 from ...run.events import Listener
 from .. import common
 from ..registration import report_clashes
-from .run import EngineRun
+from . import internals
+from .run import ATTACHED, EngineRun
 from .state import read_checkpoint
 
 _SAFE_LOADING = '_mm_trainhooks_safe_loading'
@@ -40,8 +41,16 @@ class EngineHook(Hook):
             report_clashes(HOOKS, runner, runner.default_scope and runner.default_scope.scope_name)
             EngineRun(runner).open()
 
+    def before_train(self, runner: Any) -> None:
+        if not hasattr(runner, ATTACHED):
+            raise UnsupportedError(
+                f'mm_trainhooks cannot follow {type(runner).__name__}: its training loop was '
+                "started outside train(). Call runner.train(), or build the loop and the optimizer "
+                "and then call_hook('before_run'), as that does.")
+
 
 def _is_training(runner: Any) -> bool:
     # `before_run` comes the same way from train, val and test; only the caller tells them apart.
     entries = (frame.f_code.co_name for frame in callers() if frame.f_locals.get('self') is runner)
-    return next((name for name in entries if name in ('train', 'val', 'test')), '') == 'train'
+    entry = next((name for name in entries if name in ('train', 'val', 'test')), None)
+    return entry == 'train' or (entry is None and internals.is_ready_to_train(runner))

@@ -23,6 +23,12 @@ def mark_resuming(runner: Any) -> None:
     runner._resume = True
 
 
+def is_ready_to_train(runner: Any) -> bool:
+    """The public property would build the loop."""
+    return not any(isinstance(part, (dict, type(None))) for part in (
+        getattr(runner, '_train_loop', None), getattr(runner, 'optim_wrapper', None)))
+
+
 def randomness(runner: Any) -> dict[str, Any]:
     return runner._randomness_cfg
 
@@ -39,6 +45,10 @@ def is_stock_iterator(iterator: Any) -> bool:
 def running_iterator(loop: Any) -> Any:
     """torch's iterator, which IterBasedTrainLoop starts in its constructor. May be None."""
     return getattr(loop.dataloader_iterator, '_iterator', None)
+
+
+def loader_behind(iterator: Any) -> Any:
+    return iterator._dataloader
 
 
 def set_running_iterator(loop: Any, iterator: Any) -> None:

@@ -18,17 +18,17 @@ from ...logs.scalars import ScalarLog
 from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
 from ...run.probe import StepProbe
 from ...run.state import Checkpoint
-from .. import cancellable
+from .. import cancellable, common
 from ..shared_internals import serving
 from . import internals, loaders
 from .file_backend import EngineFileBackend
 from .history import FlatHistory
 from .probe import EngineProbe
 from .scalars import EngineScalarLog
-from .state import Captured, EngineState, read_checkpoint
+from .state import Captured, EngineState, holds_objects, read_checkpoint
 
 _SHARDED = {'FullyShardedDataParallel', 'FSDPModule', 'DeepSpeedEngine', 'MMDeepSpeedEngineWrapper'}
-_ATTACHED = '_mm_trainhooks_run'
+ATTACHED = '_mm_trainhooks_run'
 
 
 class EngineRun(Driver):
@@ -41,8 +41,8 @@ class EngineRun(Driver):
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.loop = loop = runner.train_loop
-        if hasattr(runner, _ATTACHED):
-            getattr(runner, _ATTACHED).close()  # an earlier train() failed outside our sight
+        if hasattr(runner, ATTACHED):
+            getattr(runner, ATTACHED).close()  # an earlier train() failed outside our sight
         super().__init__(Path(runner.work_dir), runner.logger,
                          isinstance(loop, EpochBasedTrainLoop), type(loop).__name__)
         self._check_support()
@@ -52,15 +52,15 @@ class EngineRun(Driver):
         self._config_text: str | None = None
         self._loaded = self._iter_hidden = False
         self._metrics: dict[str, Any] = {}
+        self._iterator: Any = None  # what an iteration-based loop takes its batches from
         self._stock_call_hook = runner.call_hook
-        self.patches.set(runner, _ATTACHED, self)
+        self.patches.set(runner, ATTACHED, self)
         self.patches.set(runner, 'call_hook', self._call_hook)
         self.patches.wrap(runner, 'load_or_resume', self._load)
         self.patches.wrap(loop, 'run', self._run_loop)
         if self.by_epoch:
             self.patches.wrap(loop, 'run_iter', self._run_iter)
-        if any('ZeroRedundancyOptimizer' in class_names(each) for each in self.optimizers):
-            self._let_stock_hook_save_shards()
+        self.patches.wrap(runner, 'save_checkpoint', self._stock_save)
 
     def _check_support(self) -> None:
         if not isinstance(self.loop, (EpochBasedTrainLoop, IterBasedTrainLoop)):
@@ -71,15 +71,24 @@ class EngineRun(Driver):
         if class_names(self.runner.model) & _SHARDED:
             self.refuse(f'its model is sharded by {type(self.runner.model).__name__}')
 
-    def _let_stock_hook_save_shards(self) -> None:
+    def _stock_save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # CheckpointHook calls this on every rank, but only rank 0 would join ZeRO's collective.
-        def save(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            if self.ranks.is_main:
+        if self.ranks.is_main or not any('ZeroRedundancyOptimizer' in class_names(each)
+                                         for each in self.optimizers):
+            with common.writing_atomically(self.runner):
                 original(*args, **kwargs)
-            elif kwargs.get('save_optimizer') and not self.state.collecting:
-                self.runner.optim_wrapper.state_dict()
+        elif kwargs.get('save_optimizer') and not self.state.collecting:
+            self.runner.optim_wrapper.state_dict()
 
-        self.patches.wrap(self.runner, 'save_checkpoint', save)
+    @property
+    def drivers(self) -> dict[str, Any]:
+        return {**super().drivers, 'loop': self.loop}
+
+    @property
+    def machinery(self) -> dict[str, Any]:
+        return {**self.drivers, **{name: getattr(self.runner, name) for name in (
+            'optim_wrapper', 'message_hub', 'visualizer', 'val_loop')
+            if getattr(self.runner, name) is not None}}
 
     @property
     def model(self) -> torch.nn.Module:
@@ -131,6 +140,10 @@ class EngineRun(Driver):
         return super().should_stop or bool(self.cancellable and self.loop.stop_training)
 
     def throwaway_backward(self, batch: Any) -> None:
+        if self.runner.cfg.get('compile'):
+            self.warn('Not bit-exact: with `compile`, the first step on three or more ranks may '
+                      'sum gradients in another order.')
+            return
         if len(self._wrappers) > 1:
             self.warn('Not bit-exact: with several optimizers, the first step on three or more '
                       'ranks may sum gradients in another order.')
@@ -204,8 +217,20 @@ class EngineRun(Driver):
             if isinstance(hook, CheckpointHook):
                 hook.before_train(self.runner)  # or it would fail in a val() that follows
         if not self.by_epoch:
-            batches = self.training_batches(None if restarting else running)
-            internals.set_running_iterator(self.loop, batches)
+            self._hand_to_loop(self.training_batches(None if restarting else running))
+
+    def _hand_to_loop(self, batches: Any) -> None:
+        self._iterator = batches
+        internals.set_running_iterator(self.loop, batches)
+
+    def _follow_loop_iterator(self) -> None:
+        """As when mmagic's PGGAN builds a loader for each scale."""
+        iterator = getattr(self.loop, 'dataloader_iterator', None)
+        if (internals.running_iterator(self.loop) is not self._iterator and self.resumes_itself
+                and internals.is_stock_iterator(iterator)):
+            self.loop.dataloader = internals.loader_behind(iterator)
+            loaders.stop_early_workers(self.loop)
+            self._hand_to_loop(self.follow_replaced_loader())
 
     def _train(self, stock_run: Callable[[], Any]) -> Any:
         try:
@@ -249,6 +274,9 @@ class EngineRun(Driver):
 
         if fn_name == 'before_save_checkpoint':
             self._before_save(hooks, kwargs['checkpoint'])
+        elif fn_name == 'after_load_checkpoint':
+            hooks()
+            self.state.after_load_hooks(kwargs['checkpoint'])
         elif self.stage is not None or not self.started:
             hooks()
         elif self.paused:
@@ -268,11 +296,17 @@ class EngineRun(Driver):
                 self.begin_step(hooks, kwargs.get('data_batch'))
             else:
                 self.end_step(hooks, kwargs.get('outputs'))
+                if not self.by_epoch:
+                    self._follow_loop_iterator()
         elif stage == 'before_train':
             if not self._epoch_open:
                 self.begin_training(hooks)
         elif stage == 'before_train_epoch':
             self.begin_epoch(hooks)
+            if not self.by_epoch and self.resumes_itself:  # a hook may have built another one
+                if internals.running_iterator(self.loop) is not self._iterator:
+                    loaders.stop_early_workers(self.loop)
+                self._hand_to_loop(self.training_batches())
             if not self.by_epoch and self.resumes_itself and self.position.iter:
                 # Seeing a resumed `iter`, the loop would now load and drop that many batches.
                 internals.set_counters(self.loop, 0, 0)
@@ -297,4 +331,5 @@ class EngineRun(Driver):
         if self.state.capturing:
             raise Captured(checkpoint)
         if self.started and not self.state.collecting:
+            self.state.stock_saves_are_whole = not holds_objects(checkpoint)
             self.emit('on_stock_save', checkpoint['meta'])

@@ -18,7 +18,9 @@ from mmengine.runner.checkpoint import CheckpointLoader, load_state_dict
 
 from ...base import files
 from ...base.patching import has_state
-from ...checkpoints.plain import map_tensors
+from ...checkpoints import objects
+from ...checkpoints.plain import map_tensors, to_plain
+from ...checkpoints.weights import for_stock_loader
 from ...run.driver import Driver
 from ...run.events import Position
 from ...run.state import Checkpoint, StackState
@@ -47,6 +49,15 @@ def read_checkpoint(path: str, verify: bool = True) -> Checkpoint:
     return checkpoint
 
 
+def holds_objects(checkpoint: Checkpoint) -> bool:
+    """Whether a stock file will hold a pickle that is not safe to load."""
+    found: list[Any] = []
+    known = ('state_dict', 'ema_state_dict', 'optimizer', 'param_schedulers', 'message_hub')
+    to_plain([_runtime_info(checkpoint), [checkpoint[key] for key in checkpoint.keys() - known]],
+             lambda keys, value: found.append(value))
+    return bool(found)
+
+
 class Captured(BaseException):
     """Carries a checkpoint out of `Runner.save_checkpoint`, before that writes it."""
 
@@ -73,6 +84,7 @@ class EngineState(StackState):
         self._run = run
         self._runner = run.runner
         self.collecting = self.capturing = False
+        self._weights: Any = None
         self.stop_flag = _StopFlag(run)
         # Read now: in before_train the hook rewrites its `out_dir`.
         self._stock_hooks = [(hook, common.hook_folder(hook.out_dir, run.work_dir))
@@ -181,9 +193,12 @@ class EngineState(StackState):
         return Position(iteration, epoch, inner), length
 
     def validation_owed(self, checkpoint: Checkpoint, position: Position) -> bool:
+        validated = _runtime_info(checkpoint).get('loop_stage') == 'val'
+        return not validated and self.validation_due(position)
+
+    def validation_due(self, position: Position) -> bool:
         loop = self._runner.train_loop
-        if (self._runner.val_loop is None or (self._run.by_epoch and position.inner_iter)
-                or _runtime_info(checkpoint).get('loop_stage') == 'val'):
+        if self._runner.val_loop is None or (self._run.by_epoch and position.inner_iter):
             return False
         internals.set_counters(loop, position.iter, position.epoch)
         internals.refresh_val_interval(loop)
@@ -203,6 +218,18 @@ class EngineState(StackState):
             loaders.rewind_sampler(runner)
         return False
 
+    def restore_progress(self, checkpoint: Checkpoint, position: Position) -> None:
+        self._prepare_hub(checkpoint)
+        self._runner.message_hub.load_state_dict(checkpoint.pop('message_hub'))
+        internals.mark_resuming(self._runner)
+        internals.set_counters(self._runner.train_loop, position.iter, position.epoch)
+
+    def after_load_hooks(self, checkpoint: Checkpoint) -> None:
+        """They have had their say on what the weights are, and the stack loads them next."""
+        if isinstance(checkpoint.get('state_dict'), dict):
+            self._weights = checkpoint['state_dict']
+            checkpoint['state_dict'] = for_stock_loader(self._run.model, self._weights)
+
     def restore(self, checkpoint: Checkpoint, path: str, position: Position,
                 new_schedule: bool) -> bool:
         runner = self._runner
@@ -216,9 +243,11 @@ class EngineState(StackState):
         # A copy, because loading pops keys and keeps tensors, and `restore_again` needs them.
         served = {**checkpoint, 'optimizer': map_tensors(checkpoint['optimizer'], torch.clone)}
         internals.mark_resuming(runner)
+        self._weights = checkpoint['state_dict']
         with serving(CheckpointLoader, path, served):
             runner.resume(path, resume_param_scheduler=bool(schedulers) and not new_schedule,
                           map_location='cpu')
+        checkpoint['state_dict'], self._weights = self._weights, None
         internals.set_counters(runner.train_loop, position.iter, position.epoch)
         if new_schedule:
             resumed = common.hyperparameters(self._param_groups())
@@ -236,8 +265,12 @@ class EngineState(StackState):
 
     def _prepare_hub(self, checkpoint: Checkpoint) -> None:
         hub = checkpoint.setdefault('message_hub', {})
-        info = {key: value for key, value in _runtime_info(checkpoint).items()
-                if key not in _LAUNCH_INFO}
+        info = {}
+        for key, value in _runtime_info(checkpoint).items():
+            try:
+                info.update({} if key in _LAUNCH_INFO else {key: objects.build(value)})
+            except LookupError as error:
+                self._run.warn(f'Not bit-exact: the message hub loses {key!r}, since {error}.')
         folders = [folder for _, folder in self._stock_hooks if folder is not None]
         common.relocate_paths(info, folders[0] if folders else self._run.work_dir)
         scalars = hub.get('log_scalars', {})
@@ -246,9 +279,11 @@ class EngineState(StackState):
 
     def restore_again(self, checkpoint: Checkpoint, optimizer: bool) -> None:
         # If EMAHook is there, it has by now swapped the live weights into `state_dict`.
-        load_state_dict(self._run.model, checkpoint['state_dict'])
+        model = self._run.model
+        load_state_dict(model, for_stock_loader(model, checkpoint['state_dict']))
         if optimizer:
-            self._runner.optim_wrapper.load_state_dict(checkpoint['optimizer'])
+            self._runner.optim_wrapper.load_state_dict(
+                map_tensors(checkpoint['optimizer'], torch.clone))
             for scheduler, state in zip(schedule.flatten(self._runner.param_schedulers),
                                         schedule.flatten(checkpoint.get('param_schedulers'))):
                 scheduler.load_state_dict(copy.deepcopy(state))

@@ -25,6 +25,10 @@ def set_loader_epoch(iter_loader: Any, epoch: int) -> None:
     iter_loader._epoch = epoch
 
 
+def loader_behind(iter_loader: Any) -> Any:
+    return getattr(iter_loader, '_dataloader', None)
+
+
 def wrap_evaluation(patches: Patches, hook: Any, wrapper: Callable[..., Any]) -> None:
     """Validation is a hook here, and this is where it starts; projects override the same."""
     patches.wrap(hook, '_do_evaluate', wrapper)

@@ -9,13 +9,14 @@ from typing import Any, Callable
 import torch
 from torch.utils.data import DataLoader
 
+from ...base import torch_internals
 from ...checkpoints import format
 from ...data.file_backend import FileBackend
 from ...logs.scalars import ScalarLog
 from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
 from ...run.events import Position
 from ...run.probe import StepProbe
-from .. import cancellable
+from .. import cancellable, common
 from ..shared_internals import serving
 from . import internals, unfinished
 from .file_backend import LegacyFileBackend
@@ -52,7 +53,7 @@ class LegacyRun(Driver):
             self.refuse('it has no work_dir')
         if len({id(loader) for loader, _ in launch.flows('train')}) != 1:
             self.refuse("its workflow does not have exactly one loader for 'train'")
-        self._loader = launch.flows('train')[0][0]
+        self._loader = self._first_loader = launch.flows('train')[0][0]
         self.evaluators = [hook for hook in runner.hooks if internals.is_evaluator(hook)]
         self._accumulators = [hook for hook in runner.hooks if hasattr(hook, 'cumulative_iters')]
         self._calls_to_skip: list[str] = []
@@ -80,7 +81,9 @@ class LegacyRun(Driver):
 
     @property
     def loader(self) -> DataLoader:
-        return self._loader
+        # For the length of an epoch, the runner reads whatever a hook has put there.
+        replaced = self.runner.data_loader if self.stage == 'before_train_epoch' else None
+        return replaced if isinstance(replaced, DataLoader) else self._loader
 
     @property
     def val_loaders(self) -> list[Any]:
@@ -89,7 +92,7 @@ class LegacyRun(Driver):
 
     @property
     def max_iters(self) -> int:
-        return self.launch.limit * (len(self.loader) if self.by_epoch else 1)
+        return self.launch.limit * (len(self._first_loader) if self.by_epoch else 1)
 
     @property
     def max_epochs(self) -> int | None:
@@ -130,9 +133,19 @@ class LegacyRun(Driver):
     def _set_counters(self, iteration: int, epoch: int) -> None:
         internals.set_counters(self.runner, iteration, epoch)
 
-    def replay_missed_switches(self) -> None:
-        self.runner.data_loader = self.loader
-        super().replay_missed_switches()
+    def call_as_at(self, hook: Any, stage: str, position: Position) -> None:
+        self.runner.data_loader = self._loader
+        super().call_as_at(hook, stage, position)
+        if position.epoch == self.position.epoch:
+            self._take_loader()
+
+    def _take_loader(self) -> None:
+        if isinstance(self.runner.data_loader, DataLoader):
+            self._loader = self.runner.data_loader
+
+    def _begin_epoch_hooks(self, hooks: CallHooks) -> None:
+        hooks()
+        self._take_loader()
 
     def drive(self, stock_run: Callable[[], Any]) -> Any:
         try:
@@ -193,10 +206,21 @@ class LegacyRun(Driver):
     def _train(self, stock_train: Callable[..., Any], data_loader: Any, **kwargs: Any) -> None:
         if self._skips_call():
             return
-        if not self.by_epoch:
+        if self.by_epoch and self._loader is not self._first_loader:
+            data_loader = self._loader  # of a switch that was replayed for this epoch
+        elif not self.by_epoch:
+            self._follow_iter_loader(data_loader)
             internals.set_loader_epoch(data_loader, self.batches.order.epoch_of(data_loader))
         with self._leaving():
             stock_train(data_loader, **kwargs)
+
+    def _follow_iter_loader(self, iter_loader: Any) -> None:
+        loader = internals.loader_behind(iter_loader)
+        if loader is not self._loader and self.resumes_itself and isinstance(loader, DataLoader):
+            torch_internals.stop_workers(iter_loader.iter_loader)
+            torch_internals.drop_persistent_workers(loader)
+            self._loader = loader
+            iter_loader.iter_loader = self.follow_replaced_loader()
 
     def _val(self, stock_val: Callable[..., Any], data_loader: Any, **kwargs: Any) -> None:
         if not self._skips_call():
@@ -242,8 +266,10 @@ class LegacyRun(Driver):
                 with self._leaving():
                     self.begin_epoch(hooks)
         elif fn_name == 'before_train_epoch':
-            self.begin_epoch(hooks)
+            self.begin_epoch(functools.partial(self._begin_epoch_hooks, hooks))
         elif fn_name == 'after_train_epoch':
+            self._loader = self._first_loader
+            self.batches.order.follow(self._loader)
             self.end_epoch(hooks)
         elif fn_name in ('after_epoch', 'after_run'):
             self._follow_end(fn_name, hooks)
@@ -323,7 +349,7 @@ class LegacyRun(Driver):
         if not stamped:
             runner.meta.pop(format.KEY, None)
         try:
-            with self.state.stock_save_lock:
+            with self.state.stock_save_lock, common.writing_atomically(runner):
                 return stock_save(*args, **kwargs)
         finally:
             runner.meta = before

@@ -13,6 +13,7 @@ from ...base.patching import has_state
 from ...checkpoints import format
 from ...checkpoints.plain import map_tensors
 from ...checkpoints.rank_state import Attributes
+from ...checkpoints.weights import for_stock_loader
 from ...run.driver import Driver
 from ...run.events import Position
 from ...run.state import Checkpoint, StackState
@@ -147,9 +148,7 @@ class LegacyState(StackState):
                 new_schedule: bool) -> bool:
         groups = [group for optimizer in self._run.optimizers for group in optimizer.param_groups]
         configured = common.hyperparameters(groups)
-        # A copy, because loading keeps the tensors, and `restore_again` needs them.
-        self.restore_again({**checkpoint, 'optimizer': map_tensors(checkpoint.get('optimizer'),
-                                                                   torch.clone)}, optimizer=True)
+        self.restore_again(checkpoint, optimizer=True)
         if new_schedule:  # the updater hooks compute everything else from the counters
             common.set_hyperparameters([group for optimizer in self._run.optimizers
                                         for group in optimizer.param_groups], configured)
@@ -159,7 +158,9 @@ class LegacyState(StackState):
         return new_schedule
 
     def restore_again(self, checkpoint: Checkpoint, optimizer: bool) -> None:
-        parts.load_state_dict(self._run.model, checkpoint['state_dict'], logger=self._run.logger)
+        model = self._run.model
+        parts.load_state_dict(model, for_stock_loader(model, checkpoint['state_dict']),
+                              logger=self._run.logger)
         for name, each in self._optimizers().items() if optimizer else ():
-            each.load_state_dict(checkpoint['optimizer'] if name is None
-                                 else checkpoint['optimizer'][name])
+            saved = checkpoint['optimizer'] if name is None else checkpoint['optimizer'][name]
+            each.load_state_dict(map_tensors(saved, torch.clone))  # or it would keep the tensors

@@ -1,0 +1,1 @@
+"""State that nobody declared: what training changed in modules, hooks and the runner."""

@@ -1,0 +1,109 @@
+"""An object whose attributes are observed."""
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ...base import attributes, torch_internals
+from ...base.patching import class_names
+
+GONE: Any = object()  # the value of an attribute that was deleted
+# What a module has besides attributes. Their names are shown to users, and are no identifiers.
+TRAINABLE, PARAMETERS, CALLBACKS = 'trainable parameters', 'set of parameters', 'torch hooks'
+METHODS = 'methods'  # of a class
+LAYER, _TENSOR = 'layer ', 'tensor '  # followed by a name
+
+
+class Structure(NamedTuple):
+    """Objects that can be compared by identity, and that only their maker can make again."""
+
+    parts: tuple[Any, ...]
+
+
+def _is_foreign(callback: Any) -> bool:
+    return attributes.package_of(getattr(callback, 'func', callback)) not in (
+        'torch', 'mm_trainhooks')
+
+
+class Holder:
+    """A module, a hook, the runner, a class of those, a config, or a plain object under them."""
+
+    def __init__(self, path: str, instance: Any, parent: Holder | None, in_model: bool = False,
+                 ignored: frozenset[str] = frozenset()) -> None:
+        self.path, self.instance, self.parent, self.in_model = path, instance, parent, in_model
+        self.kind = instance if isinstance(instance, type) else type(instance)
+        self.depth: int = 0 if parent is None or in_model else parent.depth + 1
+        self._is_module = isinstance(instance, torch.nn.Module)
+        self._is_config = isinstance(instance, dict)
+        self._ignored = ignored | torch_internals.MODULE_FIELDS if self._is_module else ignored
+        # These two keep books of their own, which belong to the process.
+        self._opaque = isinstance(instance, DistributedDataParallel) or (
+            self._is_module and 'LazyModuleMixin' in class_names(instance))
+
+    @property
+    def ancestors(self) -> list[Holder]:
+        return [] if self.parent is None else [self.parent, *self.parent.ancestors]
+
+    def label(self, name: str) -> str:
+        """As `forget` takes it."""
+        return f'{self.kind.__name__}.{_bare(name)}'
+
+    def spellings(self, name: str) -> set[str]:
+        kinds = {base.__name__.lower() for base in self.kind.__mro__}
+        return kinds | {f'{kind}.{_bare(name).lower()}' for kind in kinds}
+
+    def fields(self) -> dict[str, Any]:
+        instance, ignored = self.instance, self._ignored
+        if self._is_config:
+            return {name: value for name, value in dict.items(instance) if isinstance(name, str)}
+        own = vars(instance) if instance is self.kind else attributes.fields_of(instance)
+        fields = {} if self._opaque else {
+            name: value for name, value in own.items() if name not in ignored
+            and not name.startswith(('__', '_mm_trainhooks', '_dynamo', '_abc_'))}
+        if instance is self.kind:
+            code = {name: fields.pop(name) for name, value in list(fields.items())
+                    if callable(value) or hasattr(type(value), '__get__')}
+            fields[METHODS] = Structure(tuple(code.values()))
+        if self._is_module:
+            children, parameters = torch_internals.module_parts(instance)
+            fields.update({LAYER + name: child for name, child in children.items()})
+            fields[PARAMETERS] = Structure(tuple(parameters.values()))
+            fields[CALLBACKS] = Structure(tuple(filter(_is_foreign,
+                                                       torch_internals.callbacks_of(instance))))
+            fields[TRAINABLE] = tuple(each is not None and each.requires_grad
+                                      for each in parameters.values())
+            for name, tensor in torch_internals.module_tensors(instance, not self.in_model).items():
+                fields[_TENSOR + name] = tensor
+        return fields
+
+    def accepts(self, name: str) -> bool:
+        """Names come from a file."""
+        return name == TRAINABLE or (name not in self._ignored and not name.startswith('__'))
+
+    def put(self, name: str, value: Any) -> None:
+        instance = self.instance
+        if self._is_config:
+            dict.__setitem__(instance, name, value)
+            if value is GONE:
+                dict.__delitem__(instance, name)
+        elif name == TRAINABLE:
+            for parameter, flag in zip(torch_internals.module_parts(instance)[1].values(), value):
+                if parameter is not None:
+                    parameter.requires_grad_(flag)
+        elif name.startswith(LAYER):
+            torch_internals.module_parts(instance)[0][_bare(name)] = value
+            if value is GONE:
+                delattr(instance, _bare(name))
+        elif name.startswith(_TENSOR):
+            torch_internals.put_module_tensor(instance, _bare(name),
+                                              None if value is GONE else value)
+        elif value is not GONE:
+            attributes.put_field(instance, name, value)
+        elif name in self.fields():
+            delattr(instance, name)
+
+
+def _bare(name: str) -> str:
+    return name.partition(' ')[2] if name.startswith((LAYER, _TENSOR)) else name

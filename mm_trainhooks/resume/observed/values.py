@@ -1,0 +1,280 @@
+"""Turns an attribute's value into plain data, and back.
+
+A value that is not an atom is a tuple `(tag, name, ...)`. If the survey knows the object, `name` is
+its name there, and it is refilled in place, so that all who hold it see the change. The name of
+a new object begins with `+`, and lets two attributes share it again.
+
+Nothing in a file names a function, or a class whose instances can be called.
+"""
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import sys
+import types
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...base import attributes, generators, torch_internals
+from ...base.attributes import ATOMS
+from ...base.contents import has_values
+from ...checkpoints.objects import holds_data
+from .holders import GONE, Structure
+from .survey import Survey, class_key, is_declared
+
+_BUILT_IN = {class_key(kind): kind for kind in (
+    list, tuple, set, frozenset, dict, int, float, collections.deque, collections.OrderedDict,
+    collections.Counter, collections.defaultdict, types.SimpleNamespace)}
+_record_class: Any = collections.namedtuple
+_SEQUENCES = (list, tuple, set, frozenset, collections.deque)
+
+
+class UnsaveableError(Exception):
+    """Its text is what stands in the way, as in `a lock`."""
+
+
+class MisfitError(Exception):
+    """The saved value has no place in this launch."""
+
+
+def _find_class(survey: Survey, key: str) -> Any:
+    """Among those that are loaded. Nothing is imported."""
+    module, _, name = key.partition(':')
+    kind = _BUILT_IN.get(key) or survey.classes.get(key) or functools.reduce(
+        lambda owner, part: getattr(owner, '__dict__', {}).get(part), name.split('.'),
+        sys.modules.get(module))
+    return kind if isinstance(kind, type) and holds_data(kind) else None
+
+
+def _plain_base(kind: type) -> Any:
+    """The built-in class that makes instances, if they have no other compiled part."""
+    if issubclass(kind, (collections.OrderedDict, collections.defaultdict)):
+        return None
+    return next((base for base in (object, dict, list) if kind.__new__ is base.__new__), None)
+
+
+class Encoder:
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self._new: dict[int, tuple[str, Any]] = {}
+        self._open: set[int] = set()
+        self.size = 0  # in bytes, so far
+
+    def encode(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in ATOMS or issubclass(kind, PurePath) or (
+                issubclass(kind, np.generic) and value.dtype.kind in 'biufU'):
+            self.size += len(value) if kind in (str, bytes) else 8
+            return value
+        if value is GONE:
+            return 'gone', None
+        if kind is Structure:
+            raise UnsaveableError('made of code')
+        if id(value) in self._open:
+            raise UnsaveableError('an object that refers to itself')
+        self._open.add(id(value))
+        try:
+            return self._encode_object(value, kind, self._survey.name_of(value))
+        finally:
+            self._open.discard(id(value))
+
+    def _encode_object(self, value: Any, kind: Any, known: str | None) -> Any:
+        survey = self._survey
+        name = known or self._new.setdefault(id(value), (f'+{len(self._new)}', value))[0]
+        if known in survey.holders or survey.is_given(value):
+            return 'known', known
+        if issubclass(kind, torch.Tensor) and has_values(value):
+            return self._encode_tensor(value, name, known is not None)
+        if kind is np.ndarray and value.dtype.kind in 'biufU':
+            self.size += value.nbytes
+            return 'array', name, value
+        if issubclass(kind, generators.KINDS) and generators.is_private(value):
+            return ('generator', name, *generators.state_of(value))
+        if issubclass(kind, (*_SEQUENCES, dict)):
+            return self._encode_container(value, kind, name, known is not None)
+        if kind is complex:
+            return 'complex', None, value.real, value.imag
+        if known and is_declared(value):
+            return 'declared', name, self.encode(value.state_dict())
+        if known and (not hasattr(kind, '__next__') or hasattr(kind, 'fileno')):
+            return 'known', known
+        if _find_class(survey, class_key(kind)) is kind:
+            if issubclass(kind, enum.Enum) and value.name in kind.__members__:
+                return 'enum', None, class_key(kind), value.name
+            if kind is types.SimpleNamespace or (
+                    _plain_base(kind) and not attributes.is_machinery(kind)):
+                return 'object', name, class_key(kind), self._fields(value), []
+        raise UnsaveableError(f'a {kind.__name__}')
+
+    def _fields(self, value: Any) -> dict[str, Any]:
+        return {name: self.encode(item) for name, item in attributes.fields_of(value).items()}
+
+    def _encode_tensor(self, tensor: torch.Tensor, name: str, known: bool) -> Any:
+        behind = self._survey.weight_behind(tensor)
+        if behind is not None:
+            key, weight = behind
+            if known:
+                return 'known', name
+            if (tensor.data_ptr(), tensor.shape, tensor.stride()) == (
+                    weight.data_ptr(), weight.shape, weight.stride()):
+                return 'weight', None, key, tensor is weight
+        self.size += tensor.numel() * tensor.element_size()
+        # A copy of a slice, or torch.save would write all that it is cut from.
+        values = tensor.detach().clone() if torch_internals.is_view(tensor) else tensor.detach()
+        return ('tensor', name, values,
+                tensor.requires_grad and tensor.is_leaf, isinstance(tensor, torch.nn.Parameter))
+
+    def _encode_container(self, value: Any, kind: Any, name: str, known: bool) -> Any:
+        items = [item for pair in value.items() for item in pair] if issubclass(kind, dict) else (
+            list(value))
+        encoded = list(map(self.encode, items))
+        if issubclass(kind, tuple) and hasattr(kind, '_fields'):
+            return 'record', None, class_key(kind), encoded, list(kind._fields)
+        if known and not issubclass(kind, (tuple, frozenset)):
+            return 'contents', name, issubclass(kind, dict), encoded
+        if class_key(kind) in _BUILT_IN:
+            factory = getattr(value, 'default_factory', None)
+            if factory is not None and factory not in _BUILT_IN.values():
+                raise UnsaveableError('a defaultdict with a factory of its own')
+            return ('container', name if not known else None, class_key(kind), encoded,
+                    class_key(factory) if factory else getattr(value, 'maxlen', None))
+        if _find_class(self._survey, class_key(kind)) is kind and _plain_base(kind):
+            return 'object', name, class_key(kind), self._fields(value), encoded
+        raise UnsaveableError(f'a {kind.__name__}')
+
+
+class Decoder:
+    """With `rehearse`, it raises MisfitError where it would, and changes no known object."""
+
+    def __init__(self, survey: Survey, rehearse: bool = False) -> None:
+        self._survey = survey
+        self._rehearse = rehearse
+        self._new: dict[str, Any] = {}
+        self._weights: dict[str, torch.Tensor] | None = None
+
+    def decode(self, node: Any) -> Any:
+        if type(node) is not tuple:
+            return node
+        tag, name, *details = node
+        if name in self._new:
+            return self._new[name]
+        live = None
+        if name is not None and not name.startswith('+'):
+            live = self._survey.find(name)
+            if live is None and tag not in ('tensor', 'array'):
+                raise MisfitError(f'this launch has no {name}')
+        value = getattr(self, f'_decode_{tag}')(live, *details)
+        if name is not None:
+            self._new[name] = value
+        return value
+
+    def _class(self, key: str) -> Any:
+        kind = _find_class(self._survey, key)
+        if kind is None:
+            raise MisfitError(f'the class {key} is not loaded')
+        return kind
+
+    def _decode_gone(self, live: None) -> Any:
+        return GONE
+
+    def _decode_known(self, live: Any) -> Any:
+        return live
+
+    def _decode_complex(self, live: None, real: float, imaginary: float) -> Any:
+        return complex(real, imaginary)
+
+    def _decode_enum(self, live: None, key: str, member: str) -> Any:
+        members = getattr(self._class(key), '__members__', {})
+        if member not in members:
+            raise MisfitError(f'{key} has no member {member}')
+        return members[member]
+
+    def _decode_weight(self, live: None, key: str, itself: bool) -> Any:
+        self._weights = self._weights or self._survey.model_tensors()
+        if key not in self._weights:
+            raise MisfitError(f'the model has no {key}')
+        return self._weights[key] if itself else self._weights[key].data
+
+    def _decode_tensor(self, live: Any, saved: Any, trainable: bool, parameter: bool) -> Any:
+        if live is None:
+            return torch.nn.Parameter(saved, trainable) if parameter else (
+                saved.requires_grad_(trainable))
+        if not isinstance(live, torch.Tensor) or (live.shape != saved.shape and live.numel()):
+            raise MisfitError(f'it was saved with the shape {tuple(saved.shape)}')
+        if not self._rehearse:
+            if live.shape == saved.shape and live.dtype == saved.dtype and live.is_contiguous():
+                live.data.copy_(saved)
+            else:
+                live.data = saved
+        return live
+
+    def _decode_array(self, live: Any, saved: np.ndarray) -> Any:
+        if live is None:
+            return saved
+        if not isinstance(live, np.ndarray) or live.shape != saved.shape:
+            raise MisfitError(f'it was saved with the shape {saved.shape}')
+        if not self._rehearse and live.flags.writeable:
+            live[...] = saved
+        return live
+
+    def _decode_generator(self, live: Any, kind: str, state: Any) -> Any:
+        if live is not None and (not isinstance(live, generators.KINDS)
+                                 or generators.state_of(live)[0] != kind):
+            raise MisfitError('it is no longer the same kind of generator')
+        return live if self._rehearse else generators.with_state(kind, state, live)
+
+    def _decode_declared(self, live: Any, state: Any) -> Any:
+        state = self.decode(state)
+        if not is_declared(live):
+            raise MisfitError('it no longer has a state_dict')
+        if not self._rehearse:
+            live.load_state_dict(state)
+        return live
+
+    def _items(self, nodes: list[Any], paired: bool) -> list[Any]:
+        items = list(map(self.decode, nodes))
+        return list(zip(items[::2], items[1::2])) if paired else items
+
+    def _decode_contents(self, live: Any, paired: bool, nodes: list[Any]) -> Any:
+        items = self._items(nodes, paired)
+        if not issubclass(type(live), dict if paired else (list, set, collections.deque)):
+            raise MisfitError('it is no longer the same kind of container')
+        if not self._rehearse:
+            live.clear()
+            if paired:
+                for key, item in items:
+                    live[key] = item
+            else:
+                (live.update if isinstance(live, set) else live.extend)(items)
+        return live
+
+    def _decode_container(self, live: None, key: str, nodes: list[Any], detail: Any) -> Any:
+        kind: Any = _BUILT_IN[key]
+        items: Any = self._items(nodes, issubclass(kind, dict))
+        if kind is collections.defaultdict:
+            return kind(_BUILT_IN.get(detail), items)
+        if kind is collections.deque:
+            return kind(items, detail)
+        return kind(dict(items) if issubclass(kind, dict) else items)
+
+    def _decode_record(self, live: None, key: str, nodes: list[Any], fields: list[str]) -> Any:
+        kind = _find_class(self._survey, key)
+        if getattr(kind, '_fields', None) != tuple(fields):  # it was defined inside a function
+            kind = _record_class('Record', fields, rename=True)
+        return tuple.__new__(kind, self._items(nodes, False))
+
+    def _decode_object(self, live: None, key: str, fields: dict[str, Any], nodes: list[Any]) -> Any:
+        kind = self._class(key)
+        base = kind if kind is types.SimpleNamespace else _plain_base(kind)
+        if base is None or attributes.is_machinery(kind):
+            raise MisfitError(f'{key} holds no plain data')
+        instance = base.__new__(kind)
+        if base in (dict, list):
+            base.__init__(instance, self._items(nodes, base is dict))
+        for name, node in fields.items():
+            attributes.put_field(instance, name, self.decode(node))
+        return instance
