@@ -4,6 +4,7 @@ import os
 from typing import Any, Sequence
 
 from ..base import arguments
+from ..logs.keeper import LogKeeper
 from ..resume.numba_cache import NumbaCache
 from ..resume.settings import Settings
 from ..run.events import Listener
@@ -60,6 +61,7 @@ class AutoResumeHook(Listener):
         run.shared(Supervisor)
         run.shared(ProfileOnRequest)
         run.shared(NumbaCache)
+        run.shared(LogKeeper)
 
 
 def _names(forget: Any) -> tuple[str, ...]:

@@ -80,7 +80,7 @@ class Collector:
         """All that has state of its own on each rank, apart from the cursor."""
         if self._drawn.dataset is not self._run.loader.dataset:  # a switch has replaced it
             self._drawn = DrawnIndices(self._run.loader.dataset)
-        return {**self._run.state.stateful(), 'drawn_indices': self._drawn,
+        return {**self._run.state.stateful(), **self._run.parts, 'drawn_indices': self._drawn,
                 'zero_gradients': rank_state.ZeroGradients(self._run.model),
                 'frozen_gradients': rank_state.ZeroGradients(self._run.model, frozen=True)}
 

@@ -14,6 +14,7 @@ from ..checkpoints.lock import FolderLock
 from ..data.cursor import Cursor
 from ..data.datasets import caching_transforms
 from ..data.seeding import Seeds
+from ..logs.keeper import LogKeeper
 from ..run.batches import CursorOrder
 from ..run.events import Listener, Step
 from ..run.protocol import Run
@@ -50,6 +51,9 @@ class Resumer(Listener):
         self.choice = choice = choosing.choose(run, self._settings)
         run.resumed = choice.checkpoint is not None
         self.collector = Collector(run, self._take_over_data(run), choice.line)
+        logs = run.find(LogKeeper)  # type: ignore[type-abstract]
+        if logs is not None:
+            logs.choose(choice.line, choice.new_line, choice.path, choice.checkpoint)
         yield  # before_run: hooks see the final loader, and may add buffers to the model
 
         if choice.checkpoint is None or choice.path is None:

@@ -108,6 +108,7 @@ class Saver:
             self._durable, (self.latest, seconds) = self._begun, write.result()
             self._run.say(f'Saved {self.latest} in {seconds:.2f}s.')
             self._saved(self.latest, seconds, None)
+            self._run.emit('on_saved')
             return
         message = f'The checkpoint at {self._begun.position} was not saved: {error}'
         self._run.logger.error('%s. %s.', message, f'The run would resume from {self.latest}'

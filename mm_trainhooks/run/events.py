@@ -86,6 +86,9 @@ class Listener:
     def on_stock_save(self, run: Any, meta: dict[str, Any]) -> None:
         """The stack is about to write a checkpoint with this `meta`. Rank 0 only."""
 
+    def on_saved(self, run: Any) -> None:
+        """A resume checkpoint is on disk. Rank 0 only."""
+
     def on_end(self, run: Any) -> None:
         """Training is finished or cancelled. A suspension sends no such event."""
 

@@ -48,6 +48,8 @@ class Run(ABC):
         self.weight_loader: Callable[[str], Checkpoint] | None = None
         # Whether the loop's own `stop_training` ends training at once, on all ranks.
         self.cancellable = False
+        # Our machinery's state for checkpoints: by name, what has a `state_dict`.
+        self.parts: dict[str, Any] = {}
         self.listeners: list[Listener] = []
         self._shared: dict[type, Any] = {}
         self._handlers = Handlers(self.listeners)
@@ -123,6 +125,10 @@ class Run(ABC):
     @abstractmethod
     def cancel(self) -> NoReturn:
         """From a safe point: leave the loop, and run the closing hooks."""
+
+    @abstractmethod
+    def close_loggers(self) -> None:
+        """At a suspension. `LogKeeper` puts its own way in the place of this."""
 
     @abstractmethod
     def flush_logs(self) -> None: ...

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from ...base.patching import class_names
 from ...data.file_backend import FileBackend
+from ...logs.keeper import LogKeeper
 from ...logs.scalars import ScalarLog
 from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
 from ...run.probe import StepProbe
@@ -23,6 +24,7 @@ from ..shared_internals import serving
 from . import internals, loaders
 from .file_backend import EngineFileBackend
 from .history import FlatHistory
+from .logs import EngineLogKeeper
 from .probe import EngineProbe
 from .scalars import EngineScalarLog
 from .state import Captured, EngineState, holds_objects, read_checkpoint
@@ -34,7 +36,7 @@ ATTACHED = '_mm_trainhooks_run'
 class EngineRun(Driver):
     stack = 'mmengine'
     implementations = {FileBackend: EngineFileBackend, ScalarLog: EngineScalarLog,
-                       StepProbe: EngineProbe}
+                       StepProbe: EngineProbe, LogKeeper: EngineLogKeeper}
     read_checkpoint = staticmethod(read_checkpoint)
     state: EngineState
 
@@ -155,12 +157,11 @@ class EngineRun(Driver):
                                               model.data_preprocessor(batch, True))
         model.parse_losses(losses)[0].backward()
 
-    def flush_logs(self) -> None:
+    def close_loggers(self) -> None:
         for backend in internals.vis_backends(self.runner.visualizer):
             if self.ranks.is_main:
                 with contextlib.suppress(Exception):  # the run is saved; exit as promised
                     backend.close()
-        super().flush_logs()
 
     def _set_counters(self, iteration: int, epoch: int) -> None:
         self._iter_hidden = False

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from ...base import torch_internals
 from ...checkpoints import format
 from ...data.file_backend import FileBackend
+from ...logs.keeper import LogKeeper
 from ...logs.scalars import ScalarLog
 from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
 from ...run.events import Position
@@ -22,6 +23,7 @@ from . import internals, unfinished
 from .file_backend import LegacyFileBackend
 from .forward import outputs_of
 from .launch import Launch
+from .logs import LegacyLogKeeper
 from .parts import (
     CheckpointHook,
     CheckpointLoader,
@@ -39,7 +41,7 @@ from .state import LegacyState, read_checkpoint
 class LegacyRun(Driver):
     stack = 'mmcv'
     implementations = {FileBackend: LegacyFileBackend, ScalarLog: LegacyScalarLog,
-                       StepProbe: LegacyProbe}
+                       StepProbe: LegacyProbe, LogKeeper: LegacyLogKeeper}
     read_checkpoint = staticmethod(read_checkpoint)
     state: LegacyState
 
@@ -123,12 +125,11 @@ class LegacyRun(Driver):
             return
         outputs_of(self.runner, batch)['loss'].backward()
 
-    def flush_logs(self) -> None:
+    def close_loggers(self) -> None:
         for hook in self.hooks:
             if isinstance(hook, LoggerHook):
                 with contextlib.suppress(Exception):  # the run is saved; exit as promised
                     hook.after_run(self.runner)
-        super().flush_logs()
 
     def _set_counters(self, iteration: int, epoch: int) -> None:
         internals.set_counters(self.runner, iteration, epoch)
