@@ -9,6 +9,7 @@ from typing import Any, Iterable, Mapping
 from . import format
 from .format import Line, Stamp
 from .reading import UnusableCheckpointError, read_meta
+from .rewind import Rewind
 
 _STOCK_NAME = re.compile(r'(epoch_\d+|iter_\d+|best_.*)\.pth')
 
@@ -47,6 +48,9 @@ class Entry:
         stamp = self.stamp or Stamp()
         return stamp.stopgap or (self.ours and stamp.gradients_pending and not stamp.ended)
 
+    def is_outdated(self, rewind: Rewind) -> bool:
+        return rewind.outdates(self.iter, self.stamp.passed_over if self.stamp else ())
+
     def recency(self, line: Line) -> tuple[Any, ...]:
         stamp = self.stamp or Stamp(line=line)
         return (stamp.line.renumbered, self.iter, self.ours,
@@ -61,8 +65,9 @@ def _template_pattern(template: str) -> re.Pattern[str]:
 class Catalog:
     """Only files named as checkpoints count: pretrained weights may lie in a work dir too."""
 
-    def __init__(self, folders: Mapping[Path, Iterable[str]]) -> None:
+    def __init__(self, folders: Mapping[Path, Iterable[str]], rewind: Rewind | None = None) -> None:
         self.folders = list(folders)
+        self.rewind = rewind or Rewind()
         self.entries: list[Entry] = []
         self.unreadable: list[UnusableCheckpointError] = []
         for folder, templates in folders.items():
@@ -118,7 +123,8 @@ class Catalog:
         """Best first. A file that lacks state comes last if there are whole ones of ours."""
         entries = [entry for entry in self.entries
                    if (entry.line.number == line.number if entry.line
-                       else entry.fingerprint not in line.ignored)]
+                       else entry.fingerprint not in line.ignored)
+                   and not entry.is_outdated(self.rewind)]
         have_own = any(entry.ours and not entry.lacks_state for entry in entries)
         return sorted(entries, reverse=True, key=lambda entry: (
             not (have_own and entry.lacks_state), entry.recency(line)))

@@ -58,6 +58,7 @@ class Stamp:
     validation_pending: bool | None = None  # a stock file cannot tell
     ended: str | None = None
     stopgap: bool = False
+    passed_over: Sequence[tuple[int, int]] = ()  # as `recovery.json` had them in that launch
     conversions: Sequence[Any] = ()
     ranks: Any = ()
     format: int = FORMAT

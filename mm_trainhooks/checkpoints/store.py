@@ -16,6 +16,7 @@ from . import format
 from .catalog import Entry
 from .format import Line
 from .reading import UnusableCheckpointError
+from .rewind import Rewind
 
 
 class _Sink:
@@ -67,6 +68,7 @@ class Store:
         self._note_latest = note_latest
         # Files that failed verification are kept, and don't count towards `keep`.
         self.damaged: set[Path] = set()
+        self.rewind = Rewind()
 
     def save(self, checkpoint: Checkpoint, position: Position, line: Line,
              spare: Path | None) -> Path:
@@ -77,7 +79,7 @@ class Store:
         write(checkpoint, path)
         try:
             self.point_at(path)
-            self._prune(line, path, spare)
+            self._prune(line, path, spare, position.iter)
         except (OSError, ResumeError) as error:
             self._warn(f'{path.name} is saved, but tidying up after it failed: {error}')
         return path
@@ -98,7 +100,7 @@ class Store:
         files.replace_link(self.folder / format.LATEST_LINK, path.name)
         self._note_latest(path)
 
-    def _prune(self, line: Line, newest: Path, spare: Path | None) -> None:
+    def _prune(self, line: Line, newest: Path, spare: Path | None, now: int) -> None:
         older = []
         for path in self.folder.iterdir():
             if format.RESUME_NAME.fullmatch(path.name) and path not in {newest, *self.damaged}:

@@ -23,6 +23,8 @@ class BucketWarmup(Listener):
         self._carrier = carrier
 
     def on_step_begin(self, run: Run, step: Step) -> None:
+        if step.passed_over:
+            return  # its batch may raise
         run.unlisten(self)
         wrapper = run.wrapped_model
         if step.position.iter and isinstance(wrapper, DistributedDataParallel) and (

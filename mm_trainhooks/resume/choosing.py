@@ -47,7 +47,7 @@ def choose(run: Run, settings: Settings) -> Choice:
         folders = {settings.folder: [], **run.state.stock_folders}
         if (run.work_dir / format.MODEL_FOLDER).is_dir():
             folders[run.work_dir / format.MODEL_FOLDER] = [format.LAST_MODEL]
-        catalog = Catalog(folders)
+        catalog = Catalog(folders, settings.rewind)
         chooser = Chooser(catalog, run.work_dir, functools.partial(_read_resumable, run), run.warn)
         choice = _as_asked(run, chooser, loaded, settings.automatic)
         read.append(choice.checkpoint)
@@ -126,6 +126,10 @@ class Chooser:
         paths = [str(entry.path) for entry in self._catalog.along(line)]
         if line.start_path and (self._work_dir / line.start_path).is_file():
             paths.append(str(self._work_dir / line.start_path))
+        if not paths and any(entry.is_outdated(self._catalog.rewind)
+                             for entry in self._catalog.entries):
+            raise ResumeError('Every checkpoint has trained an iteration that recovery.json passes '
+                              'over. Remove that entry, or copy the file to a new work dir.')
         path, checkpoint = self._first_usable(self._catalog, paths)
         return Choice(line, path, 'it is the newest usable checkpoint of this run',
                       checkpoint=checkpoint)

@@ -131,6 +131,7 @@ class Collector:
             writer, run.position, self.line, seeds.seed, seeds.steps_differ_by_rank,
             exact=run.shared(Settings).exact, by_epoch=run.by_epoch, max_epochs=run.max_epochs,
             max_iters=run.max_iters, base_rates=self.base_rates, geometry=self.geometry._asdict(),
+            passed_over=run.shared(Settings).rewind.passed_over,
             gradients_pending=run.gradients_pending, ranks=ranks, **more).stored()
 
     def collect(self, ended: str | None = None) -> Checkpoint | None:

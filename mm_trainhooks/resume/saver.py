@@ -39,6 +39,7 @@ class Saver:
         self._saved = saved
         self._store = Store(settings.folder, settings.keep, run.state.note_latest, run.warn)
         self._store.damaged = resumer.choice.damaged
+        self._store.rewind = settings.rewind
         self._snapshotter = Snapshotter()
         self._writer = ThreadPoolExecutor(1, 'mm_trainhooks-writer')
         self._write: Future[tuple[Path, float]] | None = None

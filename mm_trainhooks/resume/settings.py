@@ -3,6 +3,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ..checkpoints.rewind import Rewind
 from ..run.protocol import Run
 
 
@@ -13,6 +14,7 @@ class Settings:
         self.automatic = False  # resumes unasked, saves unasked, requeues
         self.exact = False
         self.keep = 2
+        self.rewind = Rewind()
         self.exit_code = 75
         self.cluster_interval = 50
         self.save_iterations: int | None = None

@@ -24,6 +24,7 @@ class Step:
     batch: Any = None
     indices: Sequence[Any] | None = None  # into the dataset, where known
     outputs: Any = None  # of train_step
+    passed_over: bool = False  # hooks get their turn, but nothing is trained
     reopened_loader: bool = False  # the pass before ran out, and this batch opens another
 
 

@@ -16,6 +16,7 @@ from ...base.patching import class_names
 from ...data.file_backend import FileBackend
 from ...logs.keeper import LogKeeper
 from ...logs.scalars import ScalarLog
+from ...recovery.responses import Responses
 from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
 from ...run.probe import StepProbe
 from ...run.state import Checkpoint
@@ -26,6 +27,7 @@ from .file_backend import EngineFileBackend
 from .history import FlatHistory
 from .logs import EngineLogKeeper
 from .probe import EngineProbe
+from .responses import EngineResponses
 from .scalars import EngineScalarLog
 from .state import Captured, EngineState, holds_objects, read_checkpoint
 
@@ -36,7 +38,8 @@ ATTACHED = '_mm_trainhooks_run'
 class EngineRun(Driver):
     stack = 'mmengine'
     implementations = {FileBackend: EngineFileBackend, ScalarLog: EngineScalarLog,
-                       StepProbe: EngineProbe, LogKeeper: EngineLogKeeper}
+                       StepProbe: EngineProbe, LogKeeper: EngineLogKeeper,
+                       Responses: EngineResponses}
     read_checkpoint = staticmethod(read_checkpoint)
     state: EngineState
 

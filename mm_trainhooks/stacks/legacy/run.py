@@ -14,6 +14,7 @@ from ...checkpoints import format
 from ...data.file_backend import FileBackend
 from ...logs.keeper import LogKeeper
 from ...logs.scalars import ScalarLog
+from ...recovery.responses import Responses
 from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
 from ...run.events import Position
 from ...run.probe import StepProbe
@@ -34,6 +35,7 @@ from .parts import (
     is_module_wrapper,
 )
 from .probe import LegacyProbe
+from .responses import LegacyResponses
 from .scalars import LegacyScalarLog
 from .state import LegacyState, read_checkpoint
 
@@ -41,7 +43,8 @@ from .state import LegacyState, read_checkpoint
 class LegacyRun(Driver):
     stack = 'mmcv'
     implementations = {FileBackend: LegacyFileBackend, ScalarLog: LegacyScalarLog,
-                       StepProbe: LegacyProbe, LogKeeper: LegacyLogKeeper}
+                       StepProbe: LegacyProbe, LogKeeper: LegacyLogKeeper,
+                       Responses: LegacyResponses}
     read_checkpoint = staticmethod(read_checkpoint)
     state: LegacyState
 
