@@ -31,6 +31,8 @@ class Cursor:
         self._seed_samples = seed_samples
         self._warn = warn
         self._first_pass = 0  # of this loader
+        # `verify` cuts passes short. This gives a pass's number of batches, or None for all.
+        self.batches_in: Callable[[int], int | None] = lambda pass_number: None
         self.start_pass(0)
 
     @property
@@ -65,9 +67,12 @@ class Cursor:
 
     def open(self, feed: Feed, shield: bool) -> Iterator[Fetched]:
         """What remains of the current pass."""
+        end = self.batches_in(self.pass_number)
+        if end == 0:
+            return iter(())
         if isinstance(self.loader.dataset, IterableDataset):
-            return itertools.islice(feed.open(shield=shield), self.delivered, None)
-        remaining = self._remaining()
+            return itertools.islice(feed.open(shield=shield), self.delivered, end)
+        remaining = itertools.islice(self._remaining(), end and end - self.delivered)
         first = next(remaining, _DONE)
         if first is _DONE:
             return iter(())
@@ -157,7 +162,7 @@ class Cursor:
         for number in range(self._first_pass, self.pass_number):
             if tell_epoch and not 0 < number == self._first_pass:
                 stock_samplers.tell_epoch(self.loader, number)
-            for _ in self._draw(number):
+            for _ in itertools.islice(self._draw(number), self.batches_in(number)):
                 pass
 
     def seek(self, batches: int) -> None:

@@ -34,6 +34,11 @@ def wrap_evaluation(patches: Patches, hook: Any, wrapper: Callable[..., Any]) ->
     patches.wrap(hook, '_do_evaluate', wrapper)
 
 
+def wrap_evaluation_schedule(patches: Patches, hook: Any, wrapper: Callable[..., bool]) -> None:
+    """The public `interval` won't do: mmdet's hooks set it anew before each iteration."""
+    patches.wrap(hook, '_should_evaluate', wrapper)
+
+
 def is_evaluator(hook: Any) -> bool:
     return all(hasattr(hook, name) for name in ('_do_evaluate', '_should_evaluate', 'by_epoch'))
 
