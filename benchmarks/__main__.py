@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ON_REQUEST = ('soak',)
+ON_REQUEST = ('gpu', 'soak')
 
 
 def main():

@@ -89,7 +89,7 @@ class Stalls(Listener, Hook):
             Path('/proc/self/clear_refs').write_text('5')
             self.before = resident('VmRSS')
         self.seconds['ours'].append(timed(saver.save_in_background)[0])
-        saver.close()
+        saver.durable_at_this_iteration()  # waits for the write
         if step == 2:
             self.extra = resident('VmHWM') - self.before
             return

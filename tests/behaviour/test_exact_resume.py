@@ -58,6 +58,7 @@ def test_workers(tmp_path, loop, persistent):
     job.assert_same_as_uninterrupted(workers=0, persistent=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('loop, persistent', [('epoch', True), ('iter', False)])
 def test_spawned_workers(tmp_path, loop, persistent):
     job = Job(tmp_path, loop=loop, validate=False, epochs=2, workers=1, start_method='spawn',
