@@ -57,6 +57,8 @@ def stop_workers(iterator: Any) -> None:
         queue.close()
     for worker in iterator._workers:
         worker.kill()
+    for worker in iterator._workers:
+        worker.join(1)  # or it stays as a zombie, for good where process 1 reaps nothing
 
 
 def kill_instead_of_terminate(iterator: Any) -> None:
