@@ -50,6 +50,8 @@ class Restorer:
         self._changed_keys = self._report_config_changes()
         self.same_config = all(map(_WITHOUT_EFFECT.search, self._changed_keys))
         self.switches = self._part(SWITCHES)  # None in a file that notes none
+        self.is_after_a_switch = bool(self.switches and (
+            self.switches['records'] or self.switches['groups']))
         self._old_batch_size: int | None = None  # if this rank now gets other batches
         self.inexact: list[str] = []
         self.new_schedule = False
@@ -166,7 +168,9 @@ class Restorer:
     def _check_model(self) -> None:
         run = self._run
         mismatch = Mismatch.between(run.model, self._checkpoint['state_dict'], free={
-            *buffer_slots(run.model), *second_names(run.model, self._checkpoint)})
+            *buffer_slots(run.model), *(key for key in run.model.state_dict()
+                                        if key.endswith('_extra_state')),
+            *second_names(run.model, self._checkpoint)})
         if mismatch:
             raise ResumeError(f'{self._path} belongs to another model: {mismatch}. Use another '
                               'work dir, with load_from if you want the weights that fit.')

@@ -66,7 +66,7 @@ class Resumer(Listener):
         choice.checkpoint = None
         # A file from after a switch fits only once that is replayed, which takes hooks that are
         # set up. Until then they get the counters and logs alone.
-        switched = any(run.ranks.all_gather(any((restorer.switches or {}).values())))
+        switched = any(run.ranks.all_gather(restorer.is_after_a_switch))
         if switched:
             restorer.load_progress()
         else:
@@ -85,9 +85,12 @@ class Resumer(Listener):
         if restorer.new_schedule or self._extended:
             self._old_lr = restorer.saved_lr
         self._check(run, restorer.inexact)
+        begun_before = run.position.inner_iter if run.by_epoch else run.position.iter
+        if begun_before and restorer.switches:
+            self.collector.switches.expect_epoch_again(restorer.switches)
         yield  # a validation that was due, and before_train_epoch
 
-        if run.position.inner_iter if run.by_epoch else run.position.iter:
+        if begun_before:
             # Hooks have now seen the start of this epoch twice. They needed to, to set up
             # pipelines and rates; what they did to saved state, such as an EMA swap, is undone.
             restorer.undo_hooks(reload=True)

@@ -28,6 +28,9 @@ class Switches:
         self._made_for_this_epoch: set[str] = set()
         self._first_atoms: dict[str, dict[str, Any]] = {}
         self._first_groups = [len(optimizer.param_groups) for optimizer in run.optimizers]
+        # For each hook: the numbers that the start of this epoch changed, as they were before.
+        self._counts: dict[str, dict[str, Any]] = {}
+        self._saved_counts: dict[str, dict[str, Any]] = {}
         self._replaying = False
 
     def watch(self) -> None:
@@ -48,14 +51,20 @@ class Switches:
         if stage == BEGIN and path in self._made_for_this_epoch and not self._replaying:
             self._made_for_this_epoch.remove(path)
             return None
+        for name, value in self._saved_counts.pop(path, {}).items() if stage == BEGIN else ():
+            put_field(hook, name, value)
+        before = _atoms(hook)
         record = {
             'hook': path, 'stage': stage, 'iter': run.runner.iter, 'epoch': run.runner.epoch,
             # Such as a count of epochs of its own, by which it decides.
-            'fields': {name: value for name, value in _atoms(hook).items()
+            'fields': {name: value for name, value in before.items()
                        if [value] != [self._first_atoms[path].get(name)]},
             'generators': generator_states(gpu_or_none(run.device))}
         with self._observer.between_epochs(path, validates=stage == END) as effects:
             result = method(*args, **kwargs)
+        if stage == BEGIN:
+            self._counts[path] = {name: value for name, value in before.items()
+                                  if type(value) in (int, float) and vars(hook).get(name) != value}
         rebuilt, replaces_only = effects[0]
         if rebuilt and run.by_epoch:  # otherwise each launch makes this one call anyway
             if digest(record['generators']) == digest(generator_states(gpu_or_none(run.device))):
@@ -71,7 +80,12 @@ class Switches:
         self._records[:] = [*(old for old in self._records if not is_outdated(old)), record]
 
     def state_dict(self) -> dict[str, Any]:
-        return {'records': self._records, 'groups': self._added_groups()}
+        return {'records': self._records, 'groups': self._added_groups(), 'counts': self._counts}
+
+    def expect_epoch_again(self, saved: dict[str, Any]) -> None:
+        """A hook that counts epochs by itself must not take it for the next one."""
+        self._saved_counts = {path: counts for path, counts in saved['counts'].items()
+                              if path not in self._made_for_this_epoch}
 
     def _added_groups(self) -> list[tuple[int, int, dict[str, Any]]]:
         """Whoever added them and whenever, they can be made again from their parameters' names."""

@@ -151,7 +151,7 @@ class Observer:
         If the call `validates`, perhaps, then only the hook's own flags are a reason to replay it.
         """
         run, effects = self._run, []  # type: ignore[var-annotated]
-        self._lasting = self.data_changes() if run.loader.num_workers else []
+        self._lasting = self.data_changes()
         loader, groups = run.loader, self._groups()
         data, before = self._survey_data(loader), self.survey.marks()
         try:
