@@ -103,3 +103,8 @@ def scheduler_functions() -> dict[str, Any]:
     name = f'{owner.__module__}.{owner.__name__}'
     return {name: owner, f'{name}._annealing_cos': owner._annealing_cos,
             f'{name}._annealing_linear': owner._annealing_linear}
+
+
+def settings_of(config: Any) -> dict[str, Any]:
+    """The public `to_dict` turns a pure-Python config's classes into strings that may not build."""
+    return config._to_lazy_dict()
