@@ -43,9 +43,8 @@ def _noting_batch(train_step):
     return step
 
 
-# Its runners have no `data_batch`. We don't give them one, since the package must do without.
-HIDES_BATCH = mmcv.__version__ == '1.4.0'
-for wrapper in (MMDataParallel, MMDistributedDataParallel) if HIDES_BATCH else ():
+# In mmcv 1.4.0 runners have no `data_batch`. We give them none, since the package must do without.
+for wrapper in (MMDataParallel, MMDistributedDataParallel) if mmcv.__version__ == '1.4.0' else ():
     wrapper.train_step = _noting_batch(wrapper.train_step)
 
 
@@ -97,7 +96,7 @@ class Recorder(Hook):
         self.options, self.counter = options, counter
 
     def after_train_iter(self, runner):
-        batch = _batches[0] if HIDES_BATCH else runner.data_batch
+        batch = _batches[0] if _batches else runner.data_batch
         toy.record_step(runner, batch, runner.inner_iter, runner.optimizer,
                         runner.outputs['loss'].detach(), self.counter)
         toy.act(self.options, runner.iter + 1, runner)
