@@ -121,10 +121,12 @@ def _conclude(run: Run, report: HangReport, progress: Progress, verdict: str) ->
     supervisor = run.find(Supervisor)
     if supervisor is not None:
         fields = status.read(run.work_dir)
-        outcome = {'requeued': False}
+        outcome: dict[str, Any] = {'requeued': False}
         # `mm-trainhooks run` starts the job again inside its allocation, which is quicker.
         if not os.environ.get('MM_TRAINHOOKS_RUN') and not fields.get('asked_to_stop'):
             outcome = supervisor.link.requeue(fields.get('checkpoint'),
                                               fields.get('launches_without_progress', 0))
-        status.write(run.work_dir, {**fields, **outcome, 'state': 'failed',
-                                    'iter': progress.iteration, 'reason': reason})
+        outcome.update(state='failed', reason=reason)
+        # Rank 0's heartbeat, or its error on losing a killed peer, may yet write over the status.
+        status.note_failure(run.work_dir, fields.get('launch_id', ''), outcome)
+        status.write(run.work_dir, {**fields, **outcome, 'iter': progress.iteration})

@@ -2,7 +2,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 import uuid
 from typing import Any
@@ -61,8 +60,7 @@ class FirstFailure:
             own = ('another rank is gone without a word: it was killed, perhaps for want of '
                    f'memory, or its node died. Rank {run.ranks.rank} saw {text}')
         fields = {'state': 'failed', 'reason': own, **verdict}
-        with contextlib.suppress(OSError), open(self._path, 'x') as file:
-            json.dump(fields, file)
+        status.note_failure(run.work_dir, self.launch_id, fields)
         first = status.first_failure(run.work_dir, self.launch_id) or fields
         if run.ranks.is_main and not verdict and not first['reason'].startswith(text):
             run.logger.error('The first cause: %s', first['reason'])

@@ -89,7 +89,7 @@ class Slurm(Cluster):
 
     def check(self) -> None:
         self._check_place()
-        _check_job(self._shown)
+        _check_job(self._shown or self._show())
 
     def _requeued(self, job: dict[str, str]) -> bool:
         return int(job.get('Restarts') or 0) > self._restarts

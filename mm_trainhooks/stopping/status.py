@@ -71,6 +71,12 @@ def failure_path(work_dir: Path, launch_id: str) -> Path:
     return work_dir / f'.mm_trainhooks.failure.{launch_id}'
 
 
+def note_failure(work_dir: Path, launch_id: str, fields: dict[str, Any]) -> None:
+    """Only the first note of a launch counts."""
+    with contextlib.suppress(OSError), open(failure_path(work_dir, launch_id), 'x') as file:
+        json.dump(fields, file)
+
+
 def first_failure(work_dir: Path, launch_id: str) -> dict[str, Any]:
     """The fields that say how the first rank to fail did, if one of several has."""
     fields = {name: value for name, value in files.read_json(failure_path(work_dir, launch_id))

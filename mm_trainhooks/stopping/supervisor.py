@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Mapping, NoReturn
 
-from ..base.arguments import describe_duration
 from ..checkpoints.debug_file import CrashRecorder
 from ..checkpoints.lock import FolderInUseError
 from ..resume.resumer import Resumer
@@ -19,6 +18,7 @@ from .agreement import Agreement
 from .failures import FirstFailure
 from .reporter import Reporter
 from .requests import SUSPEND, SUSPENSIONS, Request, Requests
+from .save_schedule import SaveSchedule
 from .scheduler_link import SchedulerLink
 from .signals import SignalTrap
 
@@ -28,6 +28,7 @@ _CTRL_C_EXIT_CODE = 130
 class Supervisor(Listener):
     saver: Saver
     link: SchedulerLink
+    _schedule: SaveSchedule
 
     def __init__(self, run: Run) -> None:
         self._settings = run.shared(Settings)
@@ -51,8 +52,7 @@ class Supervisor(Listener):
         self._cancel_reason = 'the loop was told to stop'
         self._steps_to_stop = 1
         self._steps_pending = 0
-        self._saved_iter = 0
-        self._saved_at = self._clock = time.monotonic()
+        self._clock = time.monotonic()
 
     def on_load(self, run: Run) -> None:
         if self._resumer.locks and self.reporter is None:
@@ -81,7 +81,7 @@ class Supervisor(Listener):
             return
         signals = self._trap.install()
         self.link = SchedulerLink(run)
-        self._saved_iter, self._saved_at = run.position.iter, time.monotonic()
+        self._schedule = SaveSchedule(self._settings, run.position.iter)
         if self._resumer.choice.new_line:
             self.agreed |= Request.SAVE  # so that the new line is on disk from its start
         if self._resumer.ended_before == 'cancelled':
@@ -94,11 +94,7 @@ class Supervisor(Listener):
         parts = [f'saves and exits on {", ".join(self._trap.names)} and Ctrl-C' if signals else
                  'cannot handle signals, because training is not in the main thread']
         if settings.automatic:
-            every = (f'every {settings.save_iterations} iterations, ' if settings.save_iterations
-                     else f'every {describe_duration(settings.save_seconds)}, '
-                     if settings.save_seconds else '')
-            parts += [f'saves {every}before each validation and at the end, to {settings.folder}, '
-                      f'keeping {settings.keep}',
+            parts += [self._schedule.describe(),
                       f'seeds by position from seed {seeds.seed}' if seeds
                       else 'is not bit-exact, because exact=False']
         return parts + self.link.describe()
@@ -148,11 +144,8 @@ class Supervisor(Listener):
         for lock in self._resumer.locks:
             if lock.lost:
                 raise FolderInUseError(f'Another job has taken over {lock.path}, so this one ends.')
-        seconds = self._settings.save_seconds
-        if self._resumer.stock_file_lacks_state or (
-                seconds is not None and time.monotonic() - self._saved_at >= seconds):
+        if self._schedule.take_due_by_clock() or self._resumer.stock_file_lacks_state:
             self._resumer.stock_file_lacks_state = False
-            self._saved_at = time.monotonic()
             self.requests.add(Request.SAVE)
         # A validation that won't fit is left to the next launch, unless this is that launch.
         fields = self.reporter.fields
@@ -173,11 +166,10 @@ class Supervisor(Listener):
         if self.agreed & SUSPEND:
             self.saver.save_now()
             self._suspend(run)
-        every = self._settings.save_iterations
         if (self.take(Request.SAVE) or (run.validation_pending and self._settings.automatic)
-                or (every and run.position.iter // every > self._saved_iter // every)):
+                or self._schedule.due_by_count(run.position.iter)):
             self.saver.save_in_background()
-            self._saved_iter, self._saved_at = run.position.iter, time.monotonic()
+            self._schedule.restart(run.position.iter)
 
     def take(self, request: Request) -> bool:
         """Whether the ranks have agreed on `request` since it was last taken; alike on all."""

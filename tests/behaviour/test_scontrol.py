@@ -61,7 +61,8 @@ def test_a_failed_call_does_not_lose_the_requeue(tmp_path, monkeypatch, failing)
 
 def test_an_scontrol_that_never_works_leaves_the_requeue_to_the_host(tmp_path):
     job = Job(tmp_path, env=with_scontrol(tmp_path, range(1, 20)), before=no_pauses)
-    assert 'Socket timed out' in job.launch(at={3: 'SIGUSR1'}, expect=75).log
+    log = job.launch(at={3: 'SIGUSR1'}, expect=75).log
+    assert 'will not be requeued from here: scontrol show job 7 failed: Socket timed out' in log
     assert (job.status['requeued'], job.status['wants_requeue']) == (False, True)
 
 
@@ -102,3 +103,11 @@ def test_sessions_are_told_from_scripts(flags, job_id, kind):
         shell.wait()
         os.close(master)
         os.close(terminal)
+
+
+@pytest.mark.parametrize('under_run', ['', 'yes'])
+def test_a_hang_is_requeued_unless_the_run_command_restarts_it(tmp_path, under_run):
+    job = Job(tmp_path, env={**with_scontrol(tmp_path), 'MM_TRAINHOOKS_RUN': under_run}, hooks=[
+        dict(type='AutoResumeHook'), dict(type='HangWatchdogHook', timeout=1.5)])
+    job.launch(at={3: lambda runner: time.sleep(60)}, expect=-9)
+    assert (job.status['state'], job.status['requeued']) == ('failed', not under_run)

@@ -96,11 +96,12 @@ def group_timeout(seconds):
 
 
 def test_it_fires_before_the_process_group_gives_up(tmp_path):
-    job = Job(tmp_path, ranks=2, samples=96, hooks=[dict(type='HangWatchdogHook')])
+    job = Job(tmp_path, ranks=2, samples=96, hooks=hooks('10m'))
     log = job.launch(before=group_timeout(10), at={4: hang_in_the_next_forward}, on_rank=1,
                      expect=None).log
     assert 'stands still for 5s (the process group gives up after 10s)' in log
     assert report(job, 'summary.txt').startswith('rank 1 is behind')
+    assert job.status['reason'].startswith('no progress for 5s: rank 1 is behind')
 
 
 def test_a_longer_timeout_is_kept_and_the_stacks_are_written_in_time(tmp_path):
