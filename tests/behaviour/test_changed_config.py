@@ -52,9 +52,26 @@ def test_another_batch_size_keeps_its_place_in_an_endless_stream(tmp_path):
                       for index in step['indices']][:17 * 4 + 19 * 2]
 
 
+@pytest.mark.parametrize('options, change, cause, batches_left', [
+    ({}, dict(samples=40), 'dataset length 48 -> 40', 5 + 10),
+    (dict(sampler='Remembering'), dict(batch_size=8), 'batch size 4 -> 8', 3 + 6),
+    (dict(sampler='Saving'), dict(ranks=2), 'number of ranks 1 -> 2', 6 + 12)])
+def test_an_order_that_cannot_be_shared_out_goes_on_at_the_same_share(
+        tmp_path, options, change, cause, batches_left):
+    job = stopped(tmp_path, 18, **options)
+    log = job.launch(**change).log
+    assert cause in log and 'samples may repeat' in log
+    assert len(job.steps) == 18 + batches_left
+
+
+def test_a_projects_endless_sampler_goes_on_after_as_many_samples(tmp_path):
+    job = stopped(tmp_path, 18, loop='iter', sampler='Endless')
+    assert 'samples may repeat' in job.launch(batch_size=2).log
+    stream = [index for step in job.steps for index in step['indices']]
+    assert stream == [number * 7 % 48 for number in range(18 * 4 + 18 * 2)]
+
+
 @pytest.mark.parametrize('options, change, cause', [
-    ({}, dict(samples=40), 'dataset length 48 -> 40'),
-    (dict(sampler='Remembering'), dict(batch_size=8), 'order of Remembering'),
     ({}, dict(net='harness.toy.WiderNet'), 'net.backbone.0.weight (saved (16, 8), model (20, 8))'),
     ({}, dict(loop='iter'), 'counted epochs')])
 def test_what_cannot_be_placed_is_refused(tmp_path, options, change, cause):

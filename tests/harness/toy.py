@@ -1,6 +1,7 @@
 """A model and data that use every generator, so that any slip changes the weights."""
 import hashlib
 import importlib
+import itertools
 import json
 import os
 import random
@@ -172,6 +173,11 @@ class Saving(Remembering):
 
     def load_state_dict(self, state):
         self.random.setstate(state['random'])
+
+
+class Endless(Remembering):
+    def __iter__(self):
+        return (number * 7 % self.size for number in itertools.count())
 
 
 class DrawingLazily(Remembering):
