@@ -59,6 +59,7 @@ class Attachment:
         patches.wrap(runner, 'resume', self._resume)
         patches.wrap(runner, 'run', self._run)
         patches.wrap(runner, 'val', self._val)
+        patches.wrap(runner, 'train', self._train)
 
     def _load_checkpoint(self, original: Callable[..., Any], filename: Any, *args: Any,
                          **kwargs: Any) -> Any:
@@ -85,6 +86,13 @@ class Attachment:
         resume = self._launch.stock_resume
         if not self.running and resume is not None:
             resume()
+        return original(*args, **kwargs)
+
+    def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self.running:
+            raise UnsupportedError(
+                f'mm_trainhooks cannot follow {type(self._runner).__name__}: its training loop '
+                "was started outside run(). Call runner.run([loader], [('train', 1)]).")
         return original(*args, **kwargs)
 
     def _run(self, original: Callable[..., Any], data_loaders: Any, workflow: Any, *args: Any,
