@@ -2,12 +2,14 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from typing import Any
+from typing import Any, Sequence
 
 from torch.optim import Optimizer
 
 from ..logs.scalars import ScalarLog
+from ..run.events import Listener, Step
 from ..run.probe import GradientWatcher, StepProbe
 from ..run.protocol import Run
 from . import gradient_norms
@@ -23,31 +25,67 @@ MOST_OVERFLOWS = 50  # in a row
 LEAST_SCALE = 1e-4
 
 
+class Referee(ABC):
+    """Has the say over updates that are dropped. Every rank is asked and told the same."""
+
+    @abstractmethod
+    def wants_drop(self, optimizer: Optimizer) -> bool:
+        """Of the update under way, finite or not."""
+
+    @abstractmethod
+    def on_dropped(self, optimizer: Optimizer, faults: Sequence[Fault], message: str) -> None: ...
+
+    @abstractmethod
+    def on_allowed(self, loss: float | None) -> None:
+        """`loss` is the mean over ranks and over the accumulation, if it could be seen."""
+
+
 class _Streaks:
     """What is counted for one optimizer."""
 
-    def __init__(self, period: int) -> None:
+    def __init__(self) -> None:
         self.skips = self.overflows = 0
         self.norm = 0.0
-        self.period = period  # the last one whose module norms were logged
-        self.fault: Fault | None = None  # from an earlier step of this accumulation
+        self.period = 0  # the last one whose module norms were logged
+        # From earlier steps of this accumulation:
+        self.fault: Fault | None = None
+        self.losses: list[float] = []
 
 
-class GradientGate(GradientWatcher):
-    def __init__(self, run: Run, use: GradientUse, interval: int, action: str) -> None:
-        self._run, self._use, self._interval, self._action = run, use, interval, action
-        self._probe = run.shared(StepProbe)
-        self._scalars = run.shared(ScalarLog)
-        self._buffers = BufferBackup(run.model) if action == 'skip' else None
-        period = run.position.iter // interval
-        self._streaks: dict[Optimizer, _Streaks] = defaultdict(lambda: _Streaks(period))
-        self._quiet_until = 0
-        self._unmentioned = 0
+class GradientGate(GradientWatcher, Listener):
+    """Hooks share it, and set what they want of it during set-up."""
+
+    def __init__(self, run: Run) -> None:
+        self.action = 'skip'
+        self.interval: int | None = None  # between logs of module norms; None logs no norm at all
+        self.referee: Referee | None = None  # outranks `action`
+        self.use = GradientUse(run)
+        self._run = run
+        self._probe = run.shared(StepProbe).hold(self)
         self._probe.watchers.append(self)
+        self._buffers: BufferBackup | None = None
+        self._streaks: dict[Optimizer, _Streaks] = defaultdict(_Streaks)
+        self._first_iter = self._quiet_until = self._unmentioned = 0
 
-    def begin_step(self) -> None:
-        if self._buffers is not None:
+    def on_ready(self, run: Run) -> None:
+        self._first_iter = run.position.iter
+
+    def on_epoch_ready(self, run: Run) -> None:
+        if not run.gradients_pending:
+            self._buffers = None  # a hook may have replaced modules
+
+    def on_step_begin(self, run: Run, step: Step) -> None:
+        self.use.begin_step()
+        # A dropped update takes its whole accumulation along, whichever step and rank spoilt it.
+        pending = run.gradients_pending
+        for streaks in () if pending else self._streaks.values():
+            streaks.fault, streaks.losses = None, []
+        if (self.action == 'skip' or self.referee) and not (pending and self._buffers):
+            self._buffers = self._buffers or BufferBackup(run.model)
             self._buffers.save()
+
+    def on_close(self, run: Run) -> None:
+        self.use.close()
 
     def _restore_buffers(self) -> None:
         if self._buffers is not None:
@@ -55,24 +93,29 @@ class GradientGate(GradientWatcher):
 
     def on_accumulated(self, optimizer: Optimizer, scaler: Any) -> None:
         """Each rank by itself; they compare notes at the update."""
-        self._use.check_ddp_can_finish(updating=False)
+        self.use.check_ddp_can_finish(updating=False)
         streaks = self._streaks[optimizer]
         reading = gradient_norms.read(optimizer, self._probe.totals, None)
+        streaks.losses.append(reading.loss)
         if reading.bad_loss or (reading.bad_norms and scaler is None):
             fault = self._examine(reading)
             if fault is not None:
-                if self._action == 'raise':
+                if self.action == 'raise' and not self.referee:
                     self._raise(describe([fault], self._run.ranks.size))
                 streaks.fault = streaks.fault or fault
                 self._restore_buffers()
 
     def allows_update(self, optimizer: Optimizer, scaler: Any) -> bool:
         """Every rank must call, and all get the same answer."""
-        self._use.check_ddp_can_finish(updating=True)
+        self.use.check_ddp_can_finish(updating=True)
         ranks, streaks = self._run.ranks, self._streaks[optimizer]
-        earlier, streaks.fault = streaks.fault, None
+        earlier, losses = streaks.fault, streaks.losses
+        streaks.fault, streaks.losses = None, []
+        if self.referee and self.referee.wants_drop(optimizer):
+            self._restore_buffers()
+            return False
         reading = gradient_norms.read(optimizer, self._probe.totals, scaler, ranks,
-                                      doubted=earlier is not None)
+                                      doubted=earlier is not None, earlier_losses=losses)
         remark = ''
         if reading.bad_norms and not reading.bad_loss and scaler is not None:
             streaks.overflows += 1
@@ -84,25 +127,33 @@ class GradientGate(GradientWatcher):
             own = self._examine(reading)
             faults = [fault for fault in ranks.all_gather(earlier or own) if fault is not None]
             if faults:
-                return self._act(describe(faults, ranks.size) + remark, streaks)
+                return self._act(optimizer, faults, describe(faults, ranks.size) + remark)
         streaks.skips = streaks.overflows = 0
-        self._use.note_norms(reading.parameters, reading.norms)
-        self._log_norms(reading, streaks)
+        if self.referee:
+            self.referee.on_allowed(reading.loss if self._probe.totals else None)
+        if self.interval:
+            self.use.note_norms(reading.parameters, reading.norms)
+            self._log_norms(reading, streaks, self.interval)
         return True
 
     def _examine(self, reading: Reading) -> Fault | None:
         broken = gradient_norms.look_closer(reading)
         if broken or nonfinite_values(self._probe.totals):
-            return Fault.of(self._run, self._probe, self._use, broken)
+            return Fault.of(self._run, self._probe, self.use, broken)
         return None
 
-    def _act(self, message: str, streaks: _Streaks) -> bool:
-        if self._action == 'raise':
+    def _act(self, optimizer: Optimizer, faults: Sequence[Fault], message: str) -> bool:
+        if self.referee:
+            self._restore_buffers()
+            self.referee.on_dropped(optimizer, faults, message)
+            return False
+        if self.action == 'raise':
             self._raise(message)
-        if self._action == 'warn':
+        if self.action == 'warn':
             self._warn_sparingly(message)
             return True
         self._restore_buffers()
+        streaks = self._streaks[optimizer]
         streaks.skips += 1
         if streaks.skips > MOST_SKIPS:
             self._raise(f'{message}\n  The {MOST_SKIPS} updates before it were skipped as well.')
@@ -122,22 +173,21 @@ class GradientGate(GradientWatcher):
         since = (f'\n  So were {self._unmentioned} more since the last such warning.'
                  if self._unmentioned else '')
         self._run.warn(f'GradChecker: {message}{since}')
-        self._quiet_until, self._unmentioned = iteration + self._interval, 0
+        self._quiet_until, self._unmentioned = iteration + (self.interval or 1), 0
 
-    def _log_norms(self, reading: Reading, streaks: _Streaks) -> None:
-        scale = reading.scale or 1.0
+    def _log_norms(self, reading: Reading, streaks: _Streaks, interval: int) -> None:
+        scalars, scale = self._run.shared(ScalarLog), reading.scale or 1.0
         streaks.norm = math.hypot(*reading.norms) / scale
         if not self._probe.clips_by_norm:  # the stack then logs this very number
-            self._scalars.record('grad_norm', math.hypot(
-                *[each.norm for each in self._streaks.values()]))
+            scalars.record('grad_norm', math.hypot(*[each.norm for each in self._streaks.values()]))
         assert self._run.step is not None
-        period = (self._run.step.position.iter + 1) // self._interval
-        if period > streaks.period:
+        period = (self._run.step.position.iter + 1) // interval
+        if period > max(streaks.period, self._first_iter // interval):
             streaks.period = period
-            modules = main_modules(self._use.parameters)
+            modules = main_modules(self.use.parameters)
             norms: dict[str, list[float]] = {}
             for parameter, norm in zip(reading.parameters, reading.norms):
-                if id(parameter) in self._use.names:
-                    norms.setdefault(modules[self._use.names[id(parameter)]], []).append(norm)
+                if id(parameter) in self.use.names:
+                    norms.setdefault(modules[self.use.names[id(parameter)]], []).append(norm)
             for module, parts in norms.items():
-                self._scalars.record_seldom(f'grad/{module}', math.hypot(*parts) / scale)
+                scalars.record_seldom(f'grad/{module}', math.hypot(*parts) / scale)

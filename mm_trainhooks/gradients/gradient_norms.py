@@ -19,6 +19,7 @@ class Reading(NamedTuple):
     scale: float
     bad_norms: bool  # a gradient is not finite, or is too large to square
     bad_loss: bool
+    loss: float
 
 
 def _values(gradient: torch.Tensor) -> torch.Tensor:
@@ -33,10 +34,10 @@ def _stack(scalars: list[torch.Tensor]) -> torch.Tensor:
 
 
 def read(optimizer: Optimizer, losses: Sequence[Any], scaler: Any, ranks: Ranks | None = None,
-         doubted: bool = False) -> Reading:
-    """With `ranks`, every rank must call, and all get the same two flags.
+         doubted: bool = False, earlier_losses: Sequence[float] = ()) -> Reading:
+    """With `ranks`, every rank must call, and all get the same two flags and the same loss.
 
-    `doubted` counts as a bad loss.
+    `doubted` counts as a bad loss. The loss is a mean over the ranks, and with `earlier_losses`.
     """
     parameters, gradients = [], []
     for settings in optimizer.param_groups:
@@ -57,19 +58,24 @@ def read(optimizer: Optimizer, losses: Sequence[Any], scaler: Any, ranks: Ranks 
     group = ranks and ranks.group
     if group is not None and on_accelerator(packed.device) and dist.get_backend() == 'nccl':
         bad = ~torch.isfinite(packed)
-        shared = torch.stack([bad[:count].sum(), bad[count:end].sum() + int(doubted)])
+        packed = packed.double()
+        shared = torch.stack([bad[:count].sum().double(),
+                              bad[count:end].sum().double() + int(doubted),
+                              packed[count:end].sum() + sum(earlier_losses)])
         dist.all_reduce(shared)
-        *values, bad_norms, bad_loss = torch.cat([packed.double(), shared.double()]).tolist()
+        *values, bad_norms, bad_loss, loss = torch.cat([packed, shared]).tolist()
     else:
         values = packed.tolist()
         bad_norms = not math.isfinite(sum(values[:count]))
         bad_loss = doubted or not math.isfinite(sum(values[count:end]))
+        loss = sum(values[count:end]) + sum(earlier_losses)
         if group is not None:
-            shared = torch.tensor([int(bad_norms), int(bad_loss)])
+            shared = torch.tensor([bad_norms, bad_loss, loss], dtype=torch.float64)
             dist.all_reduce(shared, group=group)
-            bad_norms, bad_loss = shared.tolist()
+            bad_norms, bad_loss, loss = shared.tolist()
+    steps = (ranks.size if ranks else 1) * (len(earlier_losses) + 1)
     return Reading(parameters, values[:count], 1.0 if scaler is None else values[end],
-                   bool(bad_norms), bool(bad_loss))
+                   bool(bad_norms), bool(bad_loss), loss / steps)
 
 
 def look_closer(reading: Reading) -> list[torch.Tensor]:

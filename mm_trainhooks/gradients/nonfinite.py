@@ -1,7 +1,7 @@
 """Describes a step that went wrong."""
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import torch
 
@@ -28,6 +28,7 @@ class Fault(NamedTuple):
     weights: str
     samples: str
     loss_seen: bool
+    indices: Sequence[Any] = ()
 
     @classmethod
     def of(cls, run: Run, probe: StepProbe, use: GradientUse,
@@ -45,12 +46,16 @@ class Fault(NamedTuple):
                    next(filter(set(names).__contains__, use.reached), ''),
                    name_some(nonfinite_values(run.step.batch)),
                    by_module(nonfinite(use.parameters), use.parameters), name_samples(run.step),
-                   bool(probe.totals or probe.terms))
+                   bool(probe.totals or probe.terms), run.step.indices or ())
+
+
+def to_blame(faults: Sequence[Fault]) -> Sequence[Fault]:
+    """DDP spreads a bad gradient to every rank, so those with a bad loss are the ones to blame."""
+    return [fault for fault in faults if fault.losses] or faults
 
 
 def describe(faults: Sequence[Fault], size: int) -> str:
-    """DDP spreads a bad gradient to every rank, so those with a bad loss are the ones to blame."""
-    blamed = [fault for fault in faults if fault.losses] or faults
+    blamed = to_blame(faults)
     first = blamed[0]
     lines = [f'The {"loss" if first.losses else "gradient"} is not finite in the step after '
              f'{first.position}, on {name_ranks([fault.rank for fault in blamed], size)}.']

@@ -8,7 +8,8 @@ from ..base import arguments
 from ..checkpoints.debug_file import CrashRecorder
 from ..gradients.gate import GradientGate
 from ..gradients.naming import name_samples
-from ..gradients.use import EVIDENCE, GradientError, GradientUse
+from ..gradients.use import EVIDENCE, GradientError
+from ..logs.scalars import ScalarLog
 from ..run.events import Listener, Step
 from ..run.probe import StepProbe
 from ..run.protocol import Run
@@ -34,19 +35,15 @@ class GradChecker(Listener):
     def on_setup(self, run: Run) -> None:
         run.shared(StepProbe).hold(self).calls_hook_points = True
         run.shared(CrashRecorder)
-        self._use = GradientUse(run)
-        self._cleanup.callback(self._use.close)
+        run.shared(ScalarLog)
+        gate = run.shared(GradientGate)
+        gate.interval, gate.action, self._use = self.interval, self.on_nonfinite, gate.use
 
     def on_ready(self, run: Run) -> None:
-        self._gate = GradientGate(run, self._use, self.interval, self.on_nonfinite)
         if self.detect_anomaly:
             self._cleanup.enter_context(torch.autograd.set_detect_anomaly(True))
             run.warn('GradChecker: anomaly mode is on. It is slow, and raises at the first NaN in '
                      'backward whatever on_nonfinite says, even one from an ordinary AMP overflow.')
-
-    def on_step_begin(self, run: Run, step: Step) -> None:
-        self._use.begin_step()
-        self._gate.begin_step()
 
     def on_step_end(self, run: Run, step: Step) -> None:
         self._use.end_step()

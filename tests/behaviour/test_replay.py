@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from harness import STACK
+from harness import STACK, toy, troubles
 from harness.planted import ODD_SAMPLE
 from harness.project import Project, fork_trials
 from mm_trainhooks.checkpoints import objects, reading, store
@@ -138,6 +138,17 @@ def test_a_saved_exception_recurs_with_the_same_random_numbers(tmp_path, capfd, 
     assert 'The step raises the saved exception, in net.stem (Stem):' in output
     assert 'net.mask' not in output
     assert re.search(r'ArithmeticError: drew [\d.]+', project.log)[0] in output
+
+
+def test_a_nan_born_outside_any_module_with_dicts_for_indices(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(toy, 'DictIndices', troubles.DictIndices, raising=False)
+    project = Project(tmp_path, net='harness.troubles.Matching', sampler='DictIndices',
+                      dataset='harness.troubles.NegativeBox', hooks=CHECKED)
+    project.launch(expect=1)
+    output = project.replay(capfd)
+    assert re.search(r'Not finite in assign \(.*\):\n  cost: float32\[4, 2\], .*, 1 NaN\n', output)
+    assert re.search(r'Not finite in _match \(.*\):\n  cost_matrix: .*, 1 NaN\n', output)
+    assert "{'idx': 7, 'aug_config': {'flip': False}} (images/0007.jpg)" in output
 
 
 def test_a_step_that_does_not_fail_again(tmp_path, capfd, loop):

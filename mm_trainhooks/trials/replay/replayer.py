@@ -9,18 +9,20 @@ import sys
 import traceback
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import torch
 
-from ...base.contents import digest, has_values, leaves, tensors_in
+from ...base.contents import digest, has_values, tensors_in
 from ...base.devices import gpu_or_none
 from ...base.patching import Patches
 from ...base.text import name_some
 from ...checkpoints import objects, rank_state
 from ...checkpoints.weights import Mismatch, buffer_slots, nonfinite
+from ...data import owned_generators
 from ...data.datasets import DrawnIndices, forget_object_cursors
 from ...data.pipelines import transforms
+from ...data.sample_files import files_of
 from ...data.seeding import SeededBatch, reseed, restore_generators
 from ...run import ResumeError, taps
 from ...run.events import Position
@@ -28,6 +30,7 @@ from ...run.protocol import Run
 from ...run.state import Checkpoint
 from ..module_calls import CallTracer, describe_module
 from ..trial import Trial
+from . import bad_locals
 from .origin import NAN, Breakpoint, Origin, OriginFinder, Range
 from .probe import ReplayProbe
 
@@ -94,6 +97,7 @@ class Replayer(Trial, ABC):
         DrawnIndices(run.loader.dataset).load_state_dict(record['drawn_indices'])
         self.begin_epoch(run)
         if record['batch_key']:
+            owned_generators.also_load_in_this_process(run.loader.dataset)
             forget_object_cursors(run.loader.dataset, Patches())
 
     def _replay_record(self, run: Run, record: Checkpoint, lines: list[str]) -> _Attempt:
@@ -185,7 +189,8 @@ class Replayer(Trial, ABC):
                 batch = loader.collate_fn(samples[0] if loader.batch_sampler is None else samples)
             except Exception as error:
                 names = {id(each): type(each).__name__ for each in transforms(dataset)}
-                return _raised(_Attempt(), error, record, doing + _files_of(dataset, index), names)
+                doing += '' if index is None else _named(dataset, index, error)
+                return _raised(_Attempt(), error, record, doing, names)
         return _Attempt(batch)
 
     def _step(self, run: Run, record: Checkpoint, batch: Any) -> _Attempt:
@@ -214,6 +219,10 @@ class Replayer(Trial, ABC):
                      for name, module in run.model.named_modules()}
             names.update({id(hook): type(hook).__name__ for hook in run.hooks if hook is not self})
             _raised(attempt, error, record, 'The step', names)
+            attempt.lines += bad_locals.describe(error, _PLUMBING)
+            samples = [f'  {index}{_named(run.loader.dataset, index)}'
+                       for index in record['indices'] or ()]
+            attempt.lines += ['Samples in this batch:', *samples] if samples else []
         return attempt
 
     def _bad_beforehand(self, run: Run, record: Checkpoint, batch: Any, found: bool) -> list[str]:
@@ -277,14 +286,9 @@ def _copy(batch: Any) -> Any:
         return batch
 
 
-def _files_of(dataset: Any, index: Any) -> str:
-    describe: Callable[[Any], Any] | None = getattr(dataset, 'get_data_info', None)
-    paths = []
-    if describe is not None and index is not None:
-        with contextlib.suppress(Exception):  # this may be the very call that fails
-            paths = [value for key, value in leaves(describe(index))
-                     if isinstance(value, str) and key.endswith(('path', 'filename'))]
-    return f' ({name_some(dict.fromkeys(paths), 2)})' if paths else ''
+def _named(dataset: Any, index: Any, error: Exception | None = None) -> str:
+    paths = files_of(dataset, index, error)
+    return f' ({name_some(paths, 2)})' if paths else ''
 
 
 def _raised(attempt: _Attempt, error: Exception, record: Checkpoint, doing: str,

@@ -1,0 +1,52 @@
+"""Lets training go on when a metric raises."""
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+from ..base.patching import Patches
+from ..run.events import Listener
+from ..run.protocol import Run
+from . import ledger
+from .blame import describe
+from .budgets import Budgets, RecoveryError
+from .ledger import Incident, Ledger
+from .responses import Responses, Scoring
+
+
+class MetricGuard(Scoring, Listener):
+    def __init__(self, run: Run, record: Ledger, budgets: Budgets) -> None:
+        self._run, self._ledger, self._budgets = run, record, budgets
+        self._patches = Patches()
+        self._stop: str | None = None
+
+    def on_validation_begin(self, run: Run) -> None:
+        self._patches.undo()
+        run.shared(Responses).guard_metrics(self, self._patches)
+
+    def withholds(self, metric: str) -> bool:
+        """A score can steer the learning rate, so a run that reproduces this one lacks it too."""
+        listed = any(each.source in (None, metric)
+                     for each in self._ledger.at(self._run.position.iter, 'metric'))
+        if listed:
+            self._run.say(f'RecoveryHook goes without {metric} here, as {ledger.NAME} has it.')
+        return listed
+
+    def note(self, metric: str, error: Exception) -> None:
+        run, iteration = self._run, max(self._run.position.iter, 1)
+        run.logger.error(f'RecoveryHook: {metric} raised after iteration {iteration}, on rank '
+                         f'{run.ranks.rank}, so there is no such score.\n{traceback.format_exc()}')
+        with self._ledger.editing() as incidents:
+            if not any(each.source == metric and each.covers(iteration)
+                       for each in ledger.in_force(incidents, 'metric')):
+                self._stop = self._budgets.admit(incidents, Incident(
+                    'metric', [(iteration, iteration)], run.ranks.rank, source=metric,
+                    error=describe(error))) or self._stop
+
+    def on_validation_end(self, run: Run, metrics: dict[str, Any]) -> None:
+        self._patches.undo()
+        if self._stop:
+            raise RecoveryError(self._stop)
+
+    def on_close(self, run: Run) -> None:
+        self._patches.undo()
