@@ -105,8 +105,13 @@ class GradientUse:
         reached = self.reached
         if len(reached) == len(self.parameters):
             return []
+        # A GAN's optimizers take turns, and DDP waits only for the part whose turn it is.
+        owned = [{id(each) for group in optimizer.param_groups for each in group['params']}
+                 for optimizer in self._run.optimizers]
+        active = {id(self.parameters[name]) for name in reached}
+        resting = set().union(*(each for each in owned if len(owned) > 1 and not each & active))
         return [name for name, parameter in self.parameters.items()
-                if name not in reached and parameter.requires_grad]
+                if name not in reached and parameter.requires_grad and id(parameter) not in resting]
 
     def end_step(self) -> None:
         if self.reached:

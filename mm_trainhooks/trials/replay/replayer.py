@@ -97,7 +97,7 @@ class Replayer(Trial, ABC):
         DrawnIndices(run.loader.dataset).load_state_dict(record['drawn_indices'])
         self.begin_epoch(run)
         if record['batch_key']:
-            owned_generators.also_load_in_this_process(run.loader.dataset)
+            owned_generators.load_in_this_process([run.loader.dataset])
             forget_object_cursors(run.loader.dataset, Patches())
 
     def _replay_record(self, run: Run, record: Checkpoint, lines: list[str]) -> _Attempt:
