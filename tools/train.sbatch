@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
-# Submit once, and the job finishes across preemptions and time limits:
+# Submit once, and the job finishes across crashes, preemptions and time limits:
 #
 #   sbatch --nodes=2 --ntasks-per-node=8 --gres=gpu:8 --time=4:00:00 tools/train.sbatch CONFIG
+#
+# Settings, from the environment: PYTHON; for a container, SRUN_ARGS and HOST_PYTHON, a Python
+# outside it that has this package and needs neither torch nor OpenMMLab.
 #
 # No "B:" in --signal: that would warn this shell, and not the ranks. Allow a step and two saves.
 #SBATCH --signal=USR1@120
@@ -11,5 +14,9 @@ set -euo pipefail
 
 # Jobs that share a node need different ports.
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-# The warning goes only to what srun started. Put your own script in place of this one if you like.
-exec srun --kill-on-bad-exit=1 "${PYTHON:-python}" -u -m mm_trainhooks train "$@" --launcher=slurm
+read -ra extra <<<"${SRUN_ARGS:-}"
+# `run` starts srun again after a crash, and requeues a job that has no scontrol to do it with.
+# Put your own script in place of the last line if you like.
+exec "${HOST_PYTHON:-${PYTHON:-python}}" -m mm_trainhooks run -- \
+    srun --kill-on-bad-exit=1 ${extra[@]+"${extra[@]}"} \
+    "${PYTHON:-python}" -u -m mm_trainhooks train "$@" --launcher=slurm

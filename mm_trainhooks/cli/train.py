@@ -74,6 +74,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(_advice_for_legacy(args.config, wanted))
     from ..stacks.engine import configs
 
+    stacks.register_all()
     os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
     cfg = configs.load(args.config, args.cfg_options, args.work_dir)
     try:

@@ -96,7 +96,7 @@ class TrainingCommand:
             lines = log_path(folder).read_text(errors='replace').splitlines()
             raise UsageError('\n'.join([
                 f'the training command exited with {code}:' if code else
-                "the training command ended without running the config's custom_hooks:",
+                'the training command ended without training on the config:',
                 *lines[-_LOG_LINES_SHOWN:]]))
         return outcome
 

@@ -1,6 +1,6 @@
 """The config that a trial's training command gets in place of the user's.
 
-The stand-in is one line of Python. Loading it, in the project's own process, loads the user's
+The stand-in is two lines of Python. Loading it, in the project's own process, loads the user's
 config, points all that it writes at the scratch folder, and adds the hook that runs the trial.
 """
 from __future__ import annotations
@@ -18,19 +18,21 @@ from .trial import Plan
 
 _LOADER = 'mm_trainhooks.stacks.trials'
 TRIAL_HOOK = 'MMTrainhooksTrial'
+RESUME_HOOK = 'mm_trainhooks.AutoResumeHook'
 # The trial's own AutoResumeHook replaces two; the rest end runs or share memory with real jobs.
 _NEVER_IN_A_TRIAL = {'AutoResumeHook', 'SamplerSkipIterationHook', 'HangWatchdogHook',
                      'RuntimeProfiler', 'RuntimeProfilerV2', 'DataCacheOperator', 'RecoveryHook'}
 # These would resume from the real run, write beside it, need validation, or profile as well.
 _NOT_IN_A_PROFILE = ('CheckpointHook', 'EarlyStoppingHook', 'ProfilerHook', 'AutoResumeHook',
                      'SamplerSkipIterationHook', 'CheckpointSaver', 'IterationTimer',
-                     'RuntimeProfiler', 'RuntimeProfilerV2')
+                     'RuntimeProfiler', 'RuntimeProfilerV2', 'RecoveryHook')
 
 
 def write(plan: Plan) -> Path:
     path = Path(plan.folder, f'{Path(plan.config).stem}.py')
-    # No import statement, which MMEngine would take for its other style of config.
-    path.write_text(f"globals().update(__import__('{_LOADER}', fromlist=['settings'])"
+    # The import makes this a pure-Python config to MMEngine. Only those can hold classes.
+    path.write_text('if False: from mmengine import config\n'
+                    f"globals().update(__import__('{_LOADER}', fromlist=['settings'])"
                     f'.settings({ascii(plan.folder)}))\n')
     return path
 
@@ -44,9 +46,7 @@ def is_work_dir_flag(flag: str) -> bool:
 def settings(plan: Plan, stack: Any, our_hooks: set[str]) -> dict[str, Any]:
     """`stack` is the `trials` module of the stack that is loading the stand-in."""
     _check_arguments(plan, sys.argv[1:])
-    loaded = stack.Config.fromfile(plan.config, import_custom_modules=False)
-    loaded.merge_from_dict(_parse_options(plan.cfg_options, stack.DictAction))
-    cfg = loaded.to_dict()
+    cfg = stack.load(plan, _parse_options(plan.cfg_options, stack.DictAction))
     work_dirs = [*plan.real_work_dirs,
                  cfg.get('work_dir') or os.path.join('work_dirs', Path(plan.config).stem)]
     outputs.redirect(cfg, plan.work_dir, work_dirs)
@@ -89,7 +89,8 @@ def _hooks(cfg: dict[str, Any], plan: Plan, ours: set[str]) -> list[dict[str, An
         return [{**trial, 'probed': any(name(entry) == 'IterationTimer' for entry in entries)},
                 *(entry for entry in entries if not name(entry).endswith(_NOT_IN_A_PROFILE))]
     own = next((entry for entry in entries if name(entry) == 'AutoResumeHook'), None)
-    return [{**trial, 'compiled': bool(cfg.get('compile')), 'had_hook': own is not None},
-            {'type': 'mm_trainhooks.AutoResumeHook', 'save_every': None, 'exit_code': 0,
+    had_hook = own is not None or 'RecoveryHook' in map(name, entries)
+    return [{**trial, 'compiled': bool(cfg.get('compile')), 'had_hook': had_hook},
+            {'type': RESUME_HOOK, 'save_every': None, 'exit_code': 0,
              **{key: own[key] for key in ('exact', 'carry', 'forget') if own and key in own}},
             *(entry for entry in entries if name(entry) not in _NEVER_IN_A_TRIAL)]

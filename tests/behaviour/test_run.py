@@ -3,12 +3,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
-from harness import STACK
+from harness import STACK, main
 from harness.jobs import wait_for
 from harness.launched import HOOK, Launched, signal_the_launcher
 from mm_trainhooks import hooks
@@ -35,6 +36,20 @@ def test_a_signal_suspends_and_the_same_command_goes_on(tmp_path, number, code):
     assert job.run() == ''
     job.assert_same_as_uninterrupted()
     assert not list(tmp_path.glob('.mm_trainhooks*')) and not list(tmp_path.glob('state/*/*'))
+
+
+def test_a_signal_reaches_a_trainer_on_another_node(tmp_path):
+    def elsewhere():
+        processes._here = lambda: 'another node'
+
+    def signal_run(runner):
+        os.kill(int(os.environ['LAUNCHER_PID']), signal.SIGTERM)
+        wait_for(lambda: any(thread._target.__self__._requests.reason(Request.PREEMPT)
+                             for thread in threading.enumerate() if 'control' in thread.name))
+
+    job = Launched(tmp_path, **SHORT)
+    job.run(dict(before=elsewhere, at={3: signal_run}), expect=75)
+    assert (job.status['iter'], job.status['reason']) == (3, 'a signal to mm-trainhooks run')
 
 
 def test_kills_and_crashes_end_in_the_same_weights(tmp_path, loop):
@@ -106,6 +121,17 @@ def test_a_job_that_cannot_resume_is_not_started_again(tmp_path):
     job = Launched(tmp_path, **SHORT)
     assert 'would start over' in job.run(dict(at={3: 'raise'}), hooks=['GradChecker'], expect=1)
     assert job.launches == 1
+
+
+def test_a_script_that_picks_a_new_work_dir_is_not_started_a_third_time(tmp_path):
+    def in_a_new_folder():
+        train = main.stack.train
+        main.stack.train = lambda options, folder: train(options, folder / str(time.time_ns()))
+
+    job = Launched(tmp_path, **SHORT)
+    said = job.run(dict(before=in_a_new_folder, at={11: 'raise'}), expect=1)
+    assert 'nothing will resume' in said and 'each launch has a new work dir' in said
+    assert job.launches == 2
 
 
 def test_a_hook_of_the_config_stays_single_and_takes_the_arguments(tmp_path):

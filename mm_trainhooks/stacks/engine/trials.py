@@ -5,6 +5,7 @@ from typing import Any
 
 from mmengine.config import Config, DictAction
 from mmengine.registry import HOOKS
+from mmengine.utils import import_modules_from_strings
 
 from ...trials.profile import Surveyor
 from ...trials.replay.replayer import Replayer
@@ -12,11 +13,20 @@ from ...trials.stand_in import TRIAL_HOOK
 from ...trials.trial import Plan
 from ...trials.verify.verifier import Verifier
 from ..registration import adapt
-from . import internals
+from . import dumps, internals
 from .hook import EngineHook
 from .run import EngineRun
 
-__all__ = ['Config', 'DictAction']
+__all__ = ['DictAction']
+
+
+def load(plan: Plan, options: dict[str, Any]) -> dict[str, Any]:
+    loaded = Config.fromfile(plan.config, import_custom_modules=False)
+    loaded.merge_from_dict(options)
+    cfg = internals.settings_of(loaded)
+    # MMEngine leaves this out for a pure-Python config, which the stand-in is.
+    import_modules_from_strings(**(cfg.get('custom_imports') or {'imports': None}))
+    return dumps.with_classes(cfg) if plan.task == 'replay' else cfg
 
 
 def isolate(cfg: dict[str, Any], plan: Plan) -> None:

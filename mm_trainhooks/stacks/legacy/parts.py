@@ -59,7 +59,8 @@ def class_or_absent(name: str) -> Any:
 class _NoCheckpointLoader:
     """For a copy whose `load_checkpoint` calls `torch.load` itself; see `with_served_files`."""
 
-    _schemes: dict[str, Callable[..., Any]] = {}
+    @staticmethod
+    def _get_checkpoint_loader(path: str) -> Any: ...
 
 
 def _load_state_dict(module: torch.nn.Module, state: Any, logger: Any = None) -> None:
@@ -99,7 +100,7 @@ def with_served_files(load_checkpoint: Callable[..., Any], path: str, *args: Any
     """Makes `serving` reach a runner's `load_checkpoint` that asks no `CheckpointLoader`."""
     patches = Patches()
     if CheckpointLoader is _NoCheckpointLoader and is_served(CheckpointLoader, path):
-        patches.set(torch, 'load', next(iter(CheckpointLoader._schemes.values())))
+        patches.set(torch, 'load', CheckpointLoader._get_checkpoint_loader(path))
     try:
         return load_checkpoint(path, *args, **kwargs)
     finally:

@@ -3,6 +3,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...trials.profile import Surveyor
 from ...trials.replay.replayer import Replayer
 from ...trials.stand_in import TRIAL_HOOK
 from ...trials.trial import Plan
@@ -13,7 +14,13 @@ from .hook import LegacyHook
 from .parts import HOOKS, Config, DictAction
 from .run import LegacyRun
 
-__all__ = ['Config', 'DictAction']
+__all__ = ['DictAction']
+
+
+def load(plan: Plan, options: dict[str, Any]) -> dict[str, Any]:
+    loaded = Config.fromfile(plan.config, import_custom_modules=False)
+    loaded.merge_from_dict(options)
+    return loaded.to_dict()
 
 
 def isolate(cfg: dict[str, Any], plan: Plan) -> None:
@@ -21,12 +28,24 @@ def isolate(cfg: dict[str, Any], plan: Plan) -> None:
     if cfg.get('log_config'):  # or each launch would open a run on W&B or MLflow
         cfg['log_config'] = {**cfg['log_config'], 'hooks': [{'type': 'TextLoggerHook'}]}
     if plan.task == 'replay':
-        cfg.update(load_from=None, checkpoint_config=None, log_level='WARNING')
+        cfg.update(load_from=None, log_level='WARNING')
+    if plan.task != 'verify':
+        cfg['checkpoint_config'] = None
 
 
 def register(task: str) -> None:
-    hook = LegacyReplayer if task == 'replay' else Verifier
+    hook = {'replay': LegacyReplayer, 'verify': Verifier, 'profile': LegacySurveyor}[task]
     HOOKS.register_module(TRIAL_HOOK, force=True, module=adapt(hook, LegacyHook, __name__))
+
+
+def _skip_evaluation(run: LegacyRun) -> None:
+    for hook in run.evaluators:
+        internals.wrap_evaluation(run.patches, hook, lambda *args: None)
+
+
+class LegacySurveyor(Surveyor):
+    def on_start(self, run: LegacyRun) -> None:
+        _skip_evaluation(run)
 
 
 class _OneBatch:
@@ -48,8 +67,7 @@ class LegacyReplayer(Replayer):
     def begin_epoch(self, run: LegacyRun) -> None:
         runner = run.runner
         run.count_accumulation_from_start()
-        for hook in run.evaluators:
-            internals.wrap_evaluation(run.patches, hook, lambda *args: None)
+        _skip_evaluation(run)
         internals.set_counters(runner, *run.position)
         run.replay_missed_switches()
         runner.model.train()
