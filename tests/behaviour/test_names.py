@@ -54,7 +54,7 @@ def test_every_name_of_the_contract_is_importable():
         'InfiniteSkipIterationSampler', 'SkipIterationBatchSampler', 'EpochRunnerWithCancel',
         'GradChecker', 'IterBasedRunnerWithCancel', 'CheckpointLoader', 'HangWatchdogHook',
         'IterationTimer', 'PrefetchHook', 'InformationWriter', 'RuntimeProfiler',
-        'RuntimeProfilerV2', 'DataCacheOperator', 'ShareAnnotationsHook'}
+        'RuntimeProfilerV2', 'DataCacheOperator', 'ShareAnnotationsHook', 'RecoveryHook'}
     loops = {'EpochBasedTrainLoopWithCancel', 'IterBasedTrainLoopWithCancel'}
     assert set(mm_trainhooks.__all__) == (names | loops if stacks.has_engine() else names)
     if stacks.has_legacy():
