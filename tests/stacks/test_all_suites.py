@@ -19,7 +19,8 @@ PARTS = {
     'torch19': [*FILES, *LOADING, RUNNERS, 'behaviour/test_profilers.py',
                 'behaviour/test_grad_checker.py', 'behaviour/test_ranks.py', *NO_MMDET],
     # torch.load refuses MMCV's own files; MMCV 1.x meets a real scaler and the simulated GPU.
-    'mmcv172': [*FILES, *LOADING, RUNNERS, 'behaviour/test_gpu.py', *NO_MMDET],
+    'mmcv172': [*FILES, *LOADING, RUNNERS, 'behaviour/test_gpu.py',
+                'behaviour/test_gpu_state.py', *NO_MMDET],
     # A fork of MMEngine, with loops, loaders and loggers of its own.
     'onedl': [*LOADING, 'engine/test_engine_runners.py', 'behaviour/test_cancel.py',
               'behaviour/test_information_writer.py', 'behaviour/test_step_probe.py',
