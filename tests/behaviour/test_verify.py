@@ -10,6 +10,14 @@ from mm_trainhooks import cli
 from mm_trainhooks.trials import launch
 
 
+NO_CARRY = dict(type='AutoResumeHook', carry=False)
+
+
+def one_epoch(folder, **options):
+    """Such a run has only the first of the three stops."""
+    return Project(folder, epochs=1, **options)
+
+
 @pytest.fixture(autouse=True)
 def _forked(monkeypatch):
     fork_trials(monkeypatch)
@@ -21,7 +29,7 @@ def test_a_healthy_run_without_a_seed_resumes_exactly(tmp_path, capfd, loop):
                       dataset='harness.planted.Piped')
     output = project.verify(capfd)
     assert 'toy config.py resumes exactly' in output
-    assert 'Resuming after iteration 3' in output
+    assert 'Stopped after iteration 3; after iteration 6 and a validation' in output
     assert 'Note' not in output
     assert not project.work_dir.exists()
 
@@ -31,12 +39,16 @@ def test_our_other_hooks_raise_no_false_alarm(tmp_path, capfd):
                                           'InformationWriter', 'PrefetchHook', 'HangWatchdogHook')]
     hooks.append(dict(type='RuntimeProfiler', interrupt=True))
     output = Project(tmp_path, hooks=hooks, dataset='harness.planted.Piped').verify(capfd)
-    assert output.endswith('to the bit, in all 6 iterations.\n')
+    assert output.endswith(
+        'to the bit, in all 15 iterations.\n'
+        'Stopped after iteration 3; after iteration 12, in the last epoch.\n'
+        'Not reached: whatever waits for an iteration from 16 to 36; a stop right after a '
+        'validation.\n')
 
 
 @pytest.mark.parametrize('workers', [0, 2])
 def test_a_transform_with_a_hidden_counter(tmp_path, capfd, workers):
-    project = Project(tmp_path, dataset='harness.planted.Counting', workers=workers)
+    project = one_epoch(tmp_path, dataset='harness.planted.Counting', workers=workers)
     output = project.verify(capfd, expect=1)
     assert 'The resumed run differs, first in iteration 4.\nSource: augmentation.' in output
     assert '  EveryFifth (pipeline[1][1]) gave another result' in output
@@ -44,34 +56,87 @@ def test_a_transform_with_a_hidden_counter(tmp_path, capfd, workers):
 
 
 def test_a_transform_with_its_own_generator(tmp_path, capfd):
-    output = Project(tmp_path, dataset='harness.planted.Unseeded').verify(capfd, expect=1)
+    output = one_epoch(tmp_path, dataset='harness.planted.Unseeded').verify(capfd, expect=1)
     assert 'even without a stop, first in iteration 1.\nSource: augmentation.' in output
     assert '  OwnGenerator (pipeline[1][1]) gave' in output
 
 
-def test_a_module_with_an_unsaved_memory(tmp_path, capfd):
-    output = Project(tmp_path, net='harness.planted.Temporal').verify(capfd, expect=1)
+def test_an_unsaved_memory_is_blamed_and_a_scratch_attribute_is_not(tmp_path, capfd):
+    project = one_epoch(tmp_path, net='harness.planted.TemporalWithScratch', hooks=[NO_CARRY])
+    output = project.verify(capfd, expect=1)
     assert 'The resumed run differs, first in iteration 4.\nSource: model state.' in output
     assert 'net.stem (Stem) computed another result' in output
     assert 'does not hold: net.stem.previous.\n' in output
+    assert 'buffer' not in output
 
 
-def test_a_memory_in_a_buffer_is_exact_and_an_idle_counter_earns_a_note(tmp_path, capfd):
-    output = Project(tmp_path, net='harness.planted.TemporalWithBuffer', hooks=[]).verify(capfd)
+def test_a_memory_in_a_plain_attribute_is_exact_by_default(tmp_path, capfd):
+    output = one_epoch(tmp_path, net='harness.planted.TemporalWithScratch', hooks=[]).verify(capfd)
     assert 'resumes exactly' in output
-    assert 'does not hold net.stem.steps. ' in output
     assert 'has no AutoResumeHook' in output
+
+
+def test_state_that_is_lost_before_it_has_any_effect(tmp_path, capfd):
+    project = one_epoch(tmp_path, net='harness.planted.CountsSteps',
+                        hooks=[NO_CARRY, dict(type='KeepsASecondModel')])
+    output = project.verify(capfd, expect=1)
+    assert 'loses state, though' in output and 'resumes exactly' not in output
+    assert 'does not hold net.stem.steps, runner.second. ' in output
+
+
+def test_what_the_user_said_to_forget_is_not_held_against_the_config(tmp_path, capfd):
+    project = one_epoch(tmp_path, net='harness.planted.CountsSteps',
+                        hooks=[dict(type='AutoResumeHook', forget=['Stem.steps'])])
+    assert 'resumes exactly' in project.verify(capfd)
+
+
+def test_state_that_only_a_validation_changes(tmp_path, capfd, loop):
+    rarely = ({'train_cfg.val_interval': 1000} if STACK == 'engine'
+              else {'evaluation': dict(start=1000)})
+    project = Project(tmp_path, loop=loop, epochs=2, validate=True, config=rarely, hooks=[NO_CARRY],
+                      net='harness.planted.ChangedByValidation')
+    output = project.verify(capfd, expect=1)
+    assert 'The resumed run differs, first in iteration 7.\nSource: model state.' in output
+    assert 'does not hold: net.validated.\n' in output
+
+
+def test_a_switch_late_in_a_long_schedule(tmp_path, capfd):
+    project = Project(tmp_path, epochs=20, validate=True, net='harness.planted.ReadsAGlobal',
+                      hooks=[dict(type='AutoResumeHook'), dict(type='SetsAGlobal')])
+    output = project.verify(capfd, '--keep', tmp_path / 'kept', expect=1)
+    assert 'The resumed run differs, first in iteration 13.' in output
+    assert 'look for state in a global' in output
+    assert 'from 16 to 240; training in epochs 3 to 19, of which only the hooks ran.' in output
+    assert len(list(tmp_path.glob('kept/straight/work/epoch_*.pth'))) == 2
+
+
+def test_a_hook_that_cannot_bear_an_empty_epoch_limits_the_verdict(tmp_path, capfd):
+    output = Project(tmp_path, epochs=4, hooks=[dict(type='AveragesEachEpoch')]).verify(capfd)
+    assert 'in all 6 iterations' in output
+    assert 'from 7 to 48; epochs 2 to 4; a stop in the last epoch; a stop right after' in output
+    assert 'training failed: ZeroDivisionError: division by zero' in output
+
+
+def test_a_metric_that_wants_every_sample_is_left_out(tmp_path, capfd, monkeypatch):
+    def insist(self, results, **_):
+        assert len(results) == 10
+
+    monkeypatch.setattr('harness.engine_job.ToyMetric.compute_metrics' if STACK == 'engine'
+                        else 'harness.legacy_job.Validation.evaluate', insist)
+    output = one_epoch(tmp_path, loop='iter', validate=True).verify(capfd)
+    assert 'after iteration 6 and a validation' in output
+    assert 'Note' not in output
 
 
 def test_sample_order(tmp_path, capfd, monkeypatch):
     monkeypatch.setattr('harness.toy.ShufflesAnyhow', planted.ShufflesAnyhow, raising=False)
-    output = Project(tmp_path, sampler='ShufflesAnyhow').verify(capfd, expect=1)
+    output = one_epoch(tmp_path, sampler='ShufflesAnyhow').verify(capfd, expect=1)
     assert 'Source: sample order.' in output
     assert 'The run itself warned: Not bit-exact: the sampler' in output
 
 
 def test_a_learning_rate_from_a_hook_that_saves_nothing(tmp_path, capfd):
-    project = Project(tmp_path, hooks=[dict(type='AutoResumeHook'), dict(type='OwnDecay')])
+    project = one_epoch(tmp_path, hooks=[NO_CARRY, dict(type='OwnDecay')])
     output = project.verify(capfd, expect=1)
     assert 'The resumed run differs, first in iteration 4.\nSource: learning rate.' in output
     assert '0.025 in one run, 0.1 in the resumed one' in output
@@ -81,39 +146,40 @@ def test_a_learning_rate_from_a_hook_that_saves_nothing(tmp_path, capfd):
 @pytest.mark.parametrize('net, where', [('NoisyForward', 'net.stem (Stem) computed'),
                                         ('NoisyBackward', 'arose in the backward pass')])
 def test_kernels_that_are_not_deterministic(tmp_path, capfd, net, where):
-    output = Project(tmp_path, net=f'harness.planted.{net}').verify(capfd, expect=1)
+    output = one_epoch(tmp_path, net=f'harness.planted.{net}').verify(capfd, expect=1)
     assert 'without a stop, first in iteration 1.\nSource: kernels that are not det' in output
     assert where in output
-    assert 'The stop added no difference' in output
+    assert 'The stops added no difference' in output
 
 
 def test_an_unsaved_memory_is_named_behind_noisy_kernels(tmp_path, capfd):
-    output = Project(tmp_path, net='harness.planted.NoisyTemporal').verify(capfd, expect=1)
+    project = one_epoch(tmp_path, net='harness.planted.NoisyTemporal', hooks=[NO_CARRY])
+    output = project.verify(capfd, expect=1)
     assert 'Source: kernels' in output
     assert 'does not hold net.stem.previous. ' in output
 
 
 def test_two_ranks(tmp_path, capfd):
-    project = Project(tmp_path, ranks=2, dataset='harness.planted.CountingOnRank1')
+    project = one_epoch(tmp_path, ranks=2, dataset='harness.planted.CountingOnRank1')
     output = project.verify(capfd, *project.own_command('--launcher', 'pytorch'), expect=1)
-    assert 'The resumed run differs, first in iteration 5 on rank 1.' in output
+    assert 'The resumed run differs, first in iteration 4 on rank 1.' in output
     assert 'EveryFifth' in output
 
 
 def test_a_hidden_counter_is_found_behind_noisy_kernels(tmp_path, capfd):
-    output = Project(tmp_path, net='harness.planted.NoisyBackward',
-                     dataset='harness.planted.Counting').verify(capfd, expect=1)
+    output = one_epoch(tmp_path, net='harness.planted.NoisyBackward',
+                       dataset='harness.planted.Counting').verify(capfd, expect=1)
     assert 'Source: kernels' in output
     assert 'EveryFifth' in output
 
 
 def test_accumulation_can_leave_no_point_to_stop_at(tmp_path, capfd):
-    assert 'raise --iters' in Project(tmp_path, accumulate=8).verify(capfd, expect=2)
+    assert 'raise --iters' in one_epoch(tmp_path, accumulate=8).verify(capfd, expect=2)
 
 
 def test_the_runs_go_on_until_an_update_has_followed_the_resume(tmp_path, capfd):
-    project = Project(tmp_path, accumulate=4,
-                      hooks=[dict(type='GradChecker'), dict(type='ShrinksUpdates')])
+    project = one_epoch(tmp_path, accumulate=4,
+                        hooks=[NO_CARRY, dict(type='GradChecker'), dict(type='ShrinksUpdates')])
     output = project.verify(capfd, expect=1)
     assert 'Resuming after iteration 4' in output and 'differs, first in iteration 8' in output
     assert 'parse_losses' not in output  # GradChecker's own patch is no lost state
@@ -121,17 +187,17 @@ def test_the_runs_go_on_until_an_update_has_followed_the_resume(tmp_path, capfd)
 
 @pytest.mark.skipif(torch.__version__.startswith('1.'), reason='needs vmap')
 def test_a_module_that_is_called_under_vmap(tmp_path, capfd):
-    assert 'resumes exactly' in Project(tmp_path, net='harness.planted.Mapped').verify(capfd)
+    assert 'resumes exactly' in one_epoch(tmp_path, net='harness.planted.Mapped').verify(capfd)
 
 
 def test_transforms_that_share_their_random_parameters(tmp_path, capfd):
     pytest.importorskip('mmcv.transforms')
-    project = Project(tmp_path, dataset='harness.planted.SharesRandomParameters')
+    project = one_epoch(tmp_path, dataset='harness.planted.SharesRandomParameters')
     assert 'resumes exactly' in project.verify(capfd)
 
 
 def test_weights_in_the_real_work_dir_can_be_read_but_not_written(tmp_path, capfd, monkeypatch):
-    project = Project(tmp_path, hooks=[dict(type='Export', file=str(tmp_path / 'work/net.pth'))])
+    project = one_epoch(tmp_path, hooks=[dict(type='Export', file=str(tmp_path / 'work/net.pth'))])
     project.launch()
     before = project.files()
     monkeypatch.setenv('EXPORT_EXISTS', '1')

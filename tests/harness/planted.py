@@ -150,17 +150,73 @@ class Temporal(WithStem):
             return fused
 
 
-class TemporalWithBuffer(WithStem):
+class TemporalWithScratch(WithStem):
     class Stem(Temporal.Stem):
-        def __init__(self):
-            super().__init__()
-            self.steps = 0
-            self.register_buffer('memory', torch.zeros(4, 8))
+        def forward(self, features, raw):
+            self.scale = 1 + np.random.rand()
+            return super().forward(features * self.scale, raw)
+
+
+class CountsSteps(WithStem):
+    """As in Dynamic R-CNN, what it counts has no effect for a long time."""
+
+    class Stem(nn.Module):
+        steps = 0
 
         def forward(self, features, raw):
             self.steps += 1
-            fused, self.memory = features + self.memory, features.detach()
-            return fused
+            return features * (1 + self.steps // 100)
+
+
+class ChangedByValidation(toy.Net):
+    """As in StreamPETR, the step after a validation is unlike the others."""
+
+    def __init__(self):
+        super().__init__()
+        self.validated = False
+
+    def forward(self, x, y):
+        reset, self.validated = self.validated, False
+        return super().forward(x * (1 + reset), y)
+
+    def score(self, x, y):
+        self.validated = True
+        return super().score(x, y)
+
+
+_LATE = {'factor': 1}
+
+
+class ReadsAGlobal(toy.Net):
+    def forward(self, x, y):
+        return super().forward(x * _LATE['factor'], y)
+
+
+@_HOOKS.register_module(force=True)
+class SetsAGlobal(_stack.Hook):
+    def before_train_epoch(self, runner):
+        if runner.epoch == 17:
+            _LATE['factor'] = 2
+
+
+@_HOOKS.register_module(force=True)
+class KeepsASecondModel(_stack.Hook):
+    """As BEVFormer's runner does."""
+
+    def before_run(self, runner):
+        runner.second = nn.BatchNorm1d(1)
+
+    def after_train_iter(self, runner, **_):
+        runner.second.running_mean += 1
+
+
+@_HOOKS.register_module(force=True)
+class AveragesEachEpoch(_stack.Hook):
+    def before_train_epoch(self, runner):
+        self.start = runner.iter
+
+    def after_train_epoch(self, runner):
+        runner.logger.info(1 / (runner.iter - self.start))
 
 
 def _rounding_error():
@@ -181,7 +237,7 @@ class NoisyBackward(WithStem):
 
 
 class NoisyTemporal(WithStem):
-    class Stem(Temporal.Stem):
+    class Stem(TemporalWithScratch.Stem):
         def forward(self, features, raw):
             return super().forward(features, raw) * _rounding_error()
 

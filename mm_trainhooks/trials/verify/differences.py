@@ -13,8 +13,9 @@ from .transform_trace import unrepeatable_transforms
 Record = Dict[str, Any]
 # In the order in which they arise in a step: each can be the cause of those after it.
 _ASPECTS = ('weights_before', 'indices', 'batch', 'rates', 'losses', 'weights')
-_KEEP_STATE = ('A module keeps such state in a buffer, or through get_extra_state and '
-               'set_extra_state; a hook, through state_dict and load_state_dict.')
+KEEP_STATE = ('AutoResumeHook saves such attributes unless it has carry=False. If its log names '
+              'one that it cannot save, keep that in tensors, arrays, numbers and containers of '
+              'those.')
 _DETERMINISM = ('Ask for deterministic kernels, with randomness.deterministic=True on MMEngine or '
                 '--deterministic on MMCV 1.x, and turn cudnn_benchmark off. Custom CUDA operators '
                 'may have no such mode.')
@@ -34,10 +35,10 @@ class Trace:
         return min(map(len, self.ranks), default=0)
 
     @property
-    def stop(self) -> int | None:
-        """How many steps came before the resume."""
-        return next((number for number in range(1, len(self))
-                     if self.ranks[0][number]['first_of_launch']), None)
+    def stops(self) -> list[int]:
+        """How many steps came before each resume."""
+        return [number for number in range(1, len(self))
+                if self.ranks[0][number]['first_of_launch']]
 
 
 class Finding(NamedTuple):
@@ -75,54 +76,66 @@ def _first_differing_call(one: Record, other: Record) -> tuple[str, str] | None:
 class Comparison:
     def __init__(self, straight: Trace, again: Trace, interrupted: Trace) -> None:
         self._straight, self._again, self._interrupted = straight, again, interrupted
-        assert interrupted.stop is not None
-        self._stop = interrupted.stop
+        self._stops = interrupted.stops
         unrepeatable = list(_differing(straight, again))
         self.without_stop = self._explain(unrepeatable[0], again) if unrepeatable else None
         # With kernels that aren't deterministic, samples and rates can still be compared.
         noisy = {place.aspect for place in unrepeatable}
         place = next((place for place in _differing(straight, interrupted)
                       if place.aspect not in noisy), None)
-        if place is not None and place.step < self._stop:  # a third straight run, so far
+        if place is not None and place.step < self._stops[0]:  # a third straight run, so far
             self.without_stop = self.without_stop or self._explain(place, interrupted)
             place = None
-        self.after_stop = self._weights_not_restored() or (
+        self.after_stop = self._weights_not_restored(place) or (
             None if place is None else self._explain(place, interrupted))
 
     def lost_state(self) -> list[str]:
-        """Attributes that the resume reset, and that could still matter later."""
+        """Attributes that a resume reset, and that could still matter later."""
         def lasting(name: str, rank: int) -> bool:
             one, again, resumed = (trace.ranks[rank][-1]['attributes'].get(name) for trace in (
                 self._straight, self._again, self._interrupted))
             return one != resumed if one == again else self.without_stop is not None
 
         return list(dict.fromkeys(name for rank in range(len(self._straight.ranks))
-                                  for name in self._lost('attributes', rank)
+                                  for name in self._lost_attributes(rank, len(self._straight))
                                   if lasting(name, rank)))
 
-    def _lost(self, kind: str, rank: int) -> list[str]:
-        """What changed across the stop, but not between the same two steps of a straight run."""
-        def between_steps(trace: Trace) -> list[str]:
-            steps = trace.ranks[rank]
-            return _changed(steps[self._stop - 1][kind], steps[self._stop][f'{kind}_before'])
+    def _lost(self, kind: str, rank: int, stop: int) -> list[str]:
+        """What a stop made different."""
+        (ours, again, theirs), (ours_next, again_next, theirs_next) = (
+            [trace.ranks[rank][step][key] for trace in (
+                self._straight, self._again, self._interrupted)]
+            for step, key in ((stop - 1, kind), (stop, f'{kind}_before')))
+        # Values that differed anyway can only be compared with themselves, across the stop.
+        apart = {*_changed(ours, again), *_changed(ours, theirs), *_changed(ours_next, again_next)}
+        moved = set(_changed(theirs, theirs_next)) - set(_changed(ours, ours_next))
+        return [name for name in _changed(ours_next, theirs_next)
+                if name not in apart or name in moved]
 
-        anyway = set(between_steps(self._straight))
-        return [name for name in between_steps(self._interrupted) if name not in anyway]
+    def _lost_attributes(self, rank: int, up_to: int) -> list[str]:
+        """Those that training had changed, and that the next step did not simply set anew."""
+        steps, names = self._straight.ranks[rank], []
+        for stop in (stop for stop in self._stops if stop <= up_to):
+            trained = set(_changed(steps[0]['attributes_untrained'],
+                                   steps[stop]['attributes_before']))
+            trained -= set(self._interrupted.ranks[rank][stop].get('scratch', ()))
+            names += [name for name in self._lost('attributes', rank, stop) if name in trained]
+        return list(dict.fromkeys(names))
 
-    def _weights_not_restored(self) -> Finding | None:
-        for rank in range(len(self._straight.ranks)):
-            names = self._lost('weights', rank)
-            if names:
-                return Finding(self._stop, rank, 'model state', [
-                    f'These were not the same after the resume as at the stop: {name_some(names)}.',
+    def _weights_not_restored(self, first: _Place | None) -> Finding | None:
+        for stop, rank in itertools.product(self._stops, range(len(self._straight.ranks))):
+            names = self._lost('weights', rank, stop)
+            if names and (first is None or stop <= first.step):
+                return Finding(stop, rank, 'model state', [
+                    f'These were not the same after the resume as without it: {name_some(names)}.',
                     'Look for code that sets them when training or an epoch begins.'])
         return None
 
     def _explain(self, place: _Place, other: Trace) -> Finding:
         step, rank, aspect = place
         ours, theirs = self._straight.ranks[rank][step], other.ranks[rank][step]
-        resumed = other is self._interrupted and step >= self._stop
-        lost = self._lost('attributes', rank) if resumed else []
+        resumed = other is self._interrupted and step >= self._stops[0]
+        lost = self._lost_attributes(rank, step) if resumed else []
         keys = _changed(ours[aspect], theirs[aspect])
         values = (f'{keys[0]}: {ours[aspect].get(keys[0])} in one run, '
                   f'{theirs[aspect].get(keys[0])} in the {"resumed one" if resumed else "other"}.')
@@ -151,12 +164,12 @@ class Comparison:
             f'{name_some(culprits)} gave another result for the same input and the same seeds.'
             if culprits else 'No transform in a `pipeline` is the cause, so look at the dataset '
                              'and the collate function.',
-            'Keep no counter, cache or generator from one sample to the next, and draw from '
-            'random, numpy.random or torch, which are seeded for each sample.']
+            'Keep no counter or cache from one sample to the next. Draw from random, numpy.random '
+            'or torch, or from a generator in an attribute: those are seeded for each sample.']
 
 
 def _suspects(lost: Sequence[str]) -> list[str]:
-    return [f'The checkpoint does not hold: {name_some(lost)}.', _KEEP_STATE] if lost else []
+    return [f'The checkpoint does not hold: {name_some(lost)}.', KEEP_STATE] if lost else []
 
 
 def _explain_step(call: tuple[str, str] | None, effect: str, lost: list[str] | None,
@@ -174,5 +187,5 @@ def _explain_step(call: tuple[str, str] | None, effect: str, lost: list[str] | N
     own = [name for name in lost if call is not None and name.startswith(f'{call[0]}.')]
     return 'model state' if call or in_forward else 'optimizer or hook state', [
         where, effect, *(_suspects(own or lost) or [
-            'No attribute of a module or a hook was lost, so look for state in a global, a class '
-            'or the optimizer.'])]
+            'No attribute of a module, a hook or the runner was lost, so look for state in a '
+            'global, a class, a closure or the optimizer, or for a name given to `forget`.'])]

@@ -1,7 +1,7 @@
 """Digests of all that goes into a step and comes out of it, for comparing two runs."""
 from __future__ import annotations
 
-import itertools
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,10 @@ from ...data import pipelines
 from ...run.events import Listener, Step
 from ...run.protocol import Run
 from ..module_calls import Call, CallTracer
+from . import attributes
 from .transform_trace import TransformTrace
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_MOST_LEAVES_IN_AN_ATTRIBUTE = 2000
-_EVERY_MODULE_HAS = set(vars(torch.nn.Module())) - {'training'}
-_LIBRARIES = ('mmengine.', 'mmcv.', 'mm_trainhooks')
 
 
 def trace_path(folder: Path, rank: int) -> Path:
@@ -55,20 +53,6 @@ class _CallChecksums(CallTracer):
             self.events.append((event, author.name, str(author), sum(sums)))
 
 
-def _attributes(run: Run) -> dict[str, str]:
-    """What modules and the user's hooks hold outside `state_dict`."""
-    saved = run.model.state_dict().keys()
-    found = {name: buffer for name, buffer in run.model.named_buffers() if name not in saved}
-    owners: list[tuple[str, Any]] = list(run.model.named_modules())
-    owners += [(type(hook).__name__, hook) for hook in run.hooks
-               if not type(hook).__module__.startswith(_LIBRARIES)]
-    for prefix, owner in owners:
-        found.update({f'{prefix}.{name}'.lstrip('.'): value for name, value in vars(owner).items()
-                      if name not in _EVERY_MODULE_HAS and not callable(value)})
-    return {name: digest(dict(itertools.islice(leaves(value), _MOST_LEAVES_IN_AN_ATTRIBUTE)))
-            for name, value in found.items()}
-
-
 def _weights(run: Run) -> dict[str, str]:
     return {name if label == 'model' else f'{label}:{name}': digest(value)
             for label, module in run.state.modules().items()
@@ -97,6 +81,10 @@ class StepTrace(Listener):
         self._record: dict[str, Any] = {}
         self._tracer: _CallChecksums | None = None
         self._first = True
+        self._watching = contextlib.ExitStack()
+
+    def on_ready(self, run: Run) -> None:
+        self._untrained = attributes.snapshot(run)
 
     def on_epoch_ready(self, run: Run) -> None:
         pipelines.watch(run.loader.dataset, TransformTrace(self._folder))
@@ -104,11 +92,16 @@ class StepTrace(Listener):
     def on_step_begin(self, run: Run, step: Step) -> None:
         self._record = {
             'first_of_launch': self._first,
-            'iter': step.position.iter,
+            'epoch': step.position.epoch,
+            'inner_iter': step.position.inner_iter,
             'indices': {'the indices': repr(_number(step.indices))},
             'batch': digests(step.batch),
             'weights_before': _weights(run),
-            'attributes_before': _attributes(run)}
+            'attributes_before': attributes.snapshot(run)}
+        if not step.position.iter:
+            self._record['attributes_untrained'] = self._untrained
+        elif self._first and self._follow_calls:
+            self._record['scratch'] = self._watching.enter_context(attributes.scratch_of(run))
         self._first = False
 
     def on_phase(self, run: Run, phase: str) -> None:
@@ -125,11 +118,13 @@ class StepTrace(Listener):
             path: repr(_number(value)) for path, value in leaves(step.outputs) if 'loss' in path})
 
     def on_step_end(self, run: Run, step: Step) -> None:
-        self._record.update(weights=_weights(run), attributes=_attributes(run))
+        self._watching.close()
+        self._record.update(weights=_weights(run), attributes=attributes.snapshot(run))
         with open(trace_path(self._folder, run.ranks.rank), 'a') as trace:
             trace.write(json.dumps(self._record) + '\n')
 
     def on_close(self, run: Run) -> None:
+        self._watching.close()
         self._stop_tracer()
 
     def _stop_tracer(self) -> None:
