@@ -9,7 +9,6 @@ from harness.project import Project, fork_trials
 from mm_trainhooks import cli
 from mm_trainhooks.trials import launch
 
-
 NO_CARRY = dict(type='AutoResumeHook', carry=False)
 
 
