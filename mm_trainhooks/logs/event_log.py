@@ -46,27 +46,23 @@ def close_writer(writer: Any) -> Path | None:
     return None if name is None or writer.filename_suffix else Path(os.path.abspath(name))
 
 
-class EventRows:
+def event_rows(moment_of: Callable[[str, int], Moment | None], path: Path,
+               wanted_until: Moment) -> Iterator[Row]:
     """`moment_of(tag, step)` is asked about scalars."""
+    from google.protobuf.message import DecodeError
+    from tensorboard.compat.proto.event_pb2 import Event
 
-    def __init__(self, path: Path, moment_of: Callable[[str, int], Moment | None]) -> None:
-        self._path, self._moment_of = path, moment_of
-
-    def __iter__(self) -> Iterator[Row]:
-        from google.protobuf.message import DecodeError
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        size = self._path.stat().st_size
-        with open(self._path, 'rb') as file:
-            while len(head := file.read(_HEAD.size)) == _HEAD.size:
-                length, = _HEAD.unpack(head)
-                if not 0 < length <= size - file.tell() - _FOOT:  # torn by a kill
-                    return
-                rest = file.read(length + _FOOT)
-                try:
-                    event = Event.FromString(rest[:length])
-                except DecodeError:
-                    return
-                tag = next((value.tag for value in event.summary.value
-                            if value.HasField('simple_value')), None)
-                yield None if tag is None else self._moment_of(tag, event.step), head + rest
+    size = path.stat().st_size
+    with open(path, 'rb') as file:
+        while len(head := file.read(_HEAD.size)) == _HEAD.size:
+            length, = _HEAD.unpack(head)
+            if not 0 < length <= size - file.tell() - _FOOT:  # torn by a kill
+                return
+            rest = file.read(length + _FOOT)
+            try:
+                event = Event.FromString(rest[:length])
+            except DecodeError:
+                return
+            tag = next((value.tag for value in event.summary.value
+                        if value.HasField('simple_value')), None)
+            yield None if tag is None else moment_of(tag, event.step), head + rest

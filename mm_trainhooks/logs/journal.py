@@ -11,7 +11,7 @@ import time
 import zlib
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Dict, Iterable, Iterator, List, Optional, Tuple
+from typing import Callable, Dict, Iterable, Iterator, List, Optional, Tuple
 
 from ..base import files
 
@@ -116,22 +116,23 @@ class Journal(ABC):
             self.file(key).unlink()
 
 
-def join(launches: list[Iterable[Row]], limit: Moment) -> Iterator[bytes]:
-    """The rows up to `limit`, from launches in order. Each launch is begun twice.
+def join(launches: list[Callable[[Moment], Iterable[Row]]], limit: Moment) -> Iterator[bytes]:
+    """The rows up to `limit`, from launches in order.
 
+    `launch(moment)` reads one, and may give a stretch of rows that all lie before `moment` as one.
     A launch takes over from all before it at its first row. A row with no moment goes with the one
     before it; at the head of a launch it is a header, of which the first is kept.
     """
-    starts = [next((moment for moment, _ in rows if moment and moment != SOME_VALIDATION), None)
-              for rows in launches]
+    starts = [next((moment for moment, _ in read((0, 0)) if moment and moment != SOME_VALIDATION),
+                   None) for read in launches]
     last: Moment | None = None
-    for number, (rows, start) in enumerate(zip(launches, starts)):
+    for number, (read, start) in enumerate(zip(launches, starts)):
         end = min(filter(None, starts[number + 1:]), default=None)
         if start and end and start > end:
             continue
         header: list[bytes] | None = []
         repeating = last is not None and last[1] == 1
-        for moment, data in rows:
+        for moment, data in read(min(end or limit, limit)):
             if moment is None:
                 if header is None:
                     yield data

@@ -5,9 +5,10 @@ import json
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
-from .journal import Journal, Moment, Row
+from .journal import SOME_VALIDATION, Journal, Moment, Row
 
 _ONLY = 'rows'
+_STRETCH_BYTES = 1 << 18
 
 
 class JsonLog(Journal):
@@ -21,16 +22,21 @@ class JsonLog(Journal):
         return _ONLY
 
 
-class JsonRows:
-    def __init__(self, path: Path, moment_of: Callable[[dict[str, Any]], Moment | None]) -> None:
-        self._path, self._moment_of = path, moment_of
+def json_rows(moment_of: Callable[[dict[str, Any]], Moment | None], path: Path,
+              wanted_until: Moment) -> Iterator[Row]:
+    """A launch writes its rows in order, so the last of a stretch speaks for all of them."""
+    def read(line: bytes) -> Row | None:
+        try:
+            row = json.loads(line)
+        except ValueError:  # torn by a kill
+            return None
+        return (moment_of(row), line.rstrip() + b'\n') if isinstance(row, dict) else None
 
-    def __iter__(self) -> Iterator[Row]:
-        with open(self._path, 'rb') as file:
-            for line in file:
-                try:
-                    row = json.loads(line)
-                except ValueError:  # torn by a kill
-                    continue
-                if isinstance(row, dict):
-                    yield self._moment_of(row), line.rstrip() + b'\n'
+    with open(path, 'rb') as file:
+        for number, stretch in enumerate(iter(lambda: file.readlines(_STRETCH_BYTES), [])):
+            # The first has the header, and the last perhaps half a row.
+            last = read(stretch[-1]) if number and stretch[-1].endswith(b'\n') else None
+            if last and last[0] and SOME_VALIDATION < last[0] < wanted_until:
+                yield last[0], b''.join(stretch)
+            else:
+                yield from filter(None, map(read, stretch))

@@ -1,6 +1,7 @@
 """Gives a run one record, however many launches it takes. Only rank 0 does anything."""
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import sys
@@ -17,9 +18,9 @@ from ..run.events import Listener
 from ..run.protocol import Run
 from ..run.state import Checkpoint
 from .courier import Courier, cut_exit_short
-from .event_log import EVENT_FILES, EventLog, EventRows, close_writer
+from .event_log import EVENT_FILES, EventLog, close_writer, event_rows
 from .journal import Journal, Moment, Row, begun_at, join
-from .json_log import JsonLog, JsonRows
+from .json_log import JsonLog, json_rows
 from .records import Record, Records
 from .tracker import Tracker
 
@@ -137,23 +138,22 @@ class LogKeeper(Listener, ABC):
 
     def keep_json(self, log: str, stock_path: Path, stock_pattern: str) -> Path:
         """Where the rows go. `stock_pattern` finds those of launches that kept no record."""
-        path = self._place(log, stock_path, stock_path.with_name(
-            f'{self.record.id}_{self.records.copies}_{stock_path.name}'), os.path.lexists)
+        path = self._place(log, stock_path, os.path.lexists,
+                           lambda name: stock_path.with_name(f'{name}_{stock_path.name}'))
         journal = JsonLog(path, self.record.id)
         path.parent.mkdir(parents=True, exist_ok=True)
         self._go_back(log, journal, self._stock(stock_pattern),
-                      lambda source: JsonRows(source, self._note_row))
+                      functools.partial(json_rows, self._note_row))
         return path
 
     def keep_events(self, log: str, writer: Any, folder: Path, stock_pattern: str) -> None:
         """Point a `SummaryWriter` at `folder`, or one below it if that holds another run."""
         begun = close_writer(writer)
-        name = self.record.name + f'_copy{self.records.copies}' * bool(self.records.copies)
-        path = self._place(log, folder, folder / name, lambda path: any(
-            file != begun for file in path.absolute().glob(EVENT_FILES)))
+        path = self._place(log, folder, lambda path: any(
+            file != begun for file in path.absolute().glob(EVENT_FILES)), folder.joinpath)
         journal = EventLog(path, self.record.id)
         stock = (file for file in self._stock(f'{stock_pattern}/{EVENT_FILES}') if file != begun)
-        self._go_back(log, journal, stock, lambda source: EventRows(source, self._note_scalar))
+        self._go_back(log, journal, stock, functools.partial(event_rows, self._note_scalar))
         journal.take_over(writer, begun)
         self._writers.append(writer)
 
@@ -161,17 +161,20 @@ class LogKeeper(Listener, ABC):
         folder = glob.escape(str(self._origin.work_dir.absolute()))
         return map(Path, glob.iglob(os.path.join(folder, pattern)))
 
-    def _place(self, log: str, usual: Path, other: Path, taken: Callable[[Path], bool]) -> Path:
+    def _place(self, log: str, usual: Path, taken: Callable[[Path], bool],
+               named: Callable[[str], Path]) -> Path:
         record, work_dir = self.record, self.run.work_dir
         if log not in record.paths:
             claimed = [self.records.where(each, log) for each in self.records.all]
-            path = other if taken(usual) or usual in claimed else usual
+            name = record.name + self.records.copy
+            path = next((path for path in (usual, named(name))
+                         if not taken(path) and path not in claimed), named(f'{name}_{record.id}'))
             record.paths[log] = files.relative(path.absolute(), work_dir.absolute())
             self.records.write()
         return work_dir / record.paths[log]
 
     def _go_back(self, log: str, journal: Journal, stock: Iterable[Path],
-                 rows_of: Callable[[Path], Iterable[Row]]) -> None:
+                 read: Callable[[Path, Moment], Iterable[Row]]) -> None:
         """Make the log what it was at the checkpoint."""
         run, record = self.run, self.record
         self._journals[log] = journal
@@ -196,7 +199,7 @@ class LogKeeper(Listener, ABC):
                 sources[journal.path.absolute()] = self._last_opened
             paths = sorted(sources, key=lambda path: (sources[path], path))
             limit = (run.position.iter, int(not run.validation_pending))
-            journal.replace(paths, join(list(map(rows_of, paths)), limit))
+            journal.replace(paths, join([functools.partial(read, path) for path in paths], limit))
         record.borrowed.pop(log, None)
 
     def _is_of_a_record(self, path: Path) -> bool:
@@ -232,7 +235,7 @@ class LogKeeper(Listener, ABC):
             for writer in self._writers:
                 writer.flush()
             return {log: journal.mark() for log, journal in self._journals.items()}
-        except OSError as error:
+        except Exception as error:  # TensorBoard raises whatever ended its thread
             run.warn_once('marks', f'The logs could not be flushed for the checkpoint: {error}')
             return {}
 

@@ -1,4 +1,4 @@
-"""`logs.json`: where each line of descent keeps its logs, and under which ids trackers know it."""
+"""`run_logs.json`: where each line of descent keeps its logs, and its ids with the trackers."""
 from __future__ import annotations
 
 import itertools
@@ -11,7 +11,11 @@ from ..base import files
 from ..run import ResumeError
 
 FORMAT = 1
-FILE_NAME = 'logs.json'
+FILE_NAME = 'run_logs.json'
+
+
+def _token() -> str:
+    return uuid.uuid4().hex[:8]
 
 
 @dataclass
@@ -20,7 +24,7 @@ class Record:
 
     name: str  # stands where the stack puts a launch's timestamp
     line: int
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+    id: str = field(default_factory=_token)
     # Until a checkpoint is saved, a start from the beginning is this record's own, and no new one.
     saved: bool = False
     paths: dict[str, str] = field(default_factory=dict)  # of each log
@@ -41,7 +45,8 @@ class Records:
             raise ResumeError(f'{self.path} is not of format {FORMAT}, which this mm_trainhooks '
                               'reads. Upgrade mm_trainhooks, or move the file away.')
         self.all = [Record(**each) for each in stored.get('records', ())]
-        self.copies: int = stored.get('copies', 0)  # how many lie between the first dir and this
+        # In a copied work dir, an ending for names that sets it apart from all other copies.
+        self.copy: str = stored.get('copy', '')
         self.home = os.path.realpath(work_dir)
         self._old_home = stored.get('home', self.home)
         self._old_inode = stored.get('inode')
@@ -49,13 +54,13 @@ class Records:
     def write(self) -> None:
         files.write_json(self.path, {
             'format': FORMAT, 'home': self.home, 'inode': self.work_dir.stat().st_ino,
-            'copies': self.copies, 'records': list(map(asdict, self.all))}, durable=True)
+            'copy': self.copy, 'records': list(map(asdict, self.all))}, durable=True)
 
     def part_from_original(self) -> str | None:
         """If this work dir is a copy, let go of all that it shares, and say where it came from."""
         if not self._is_copy():
             return None
-        self.copies += 1
+        self.copy = f'_copy_{_token()}'
         for record in self.all:
             record.trackers.clear()
             for log, path in list(record.paths.items()):

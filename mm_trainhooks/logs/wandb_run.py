@@ -32,8 +32,9 @@ class WandbRun(Tracker):
         users_id = _setting(arguments, 'id', 'WANDB_RUN_ID')
         current, known = self._module.run, self._ids.get(self._key)
         other_way = mode not in _MODES_THAT_TAKE_AN_ID or any(map(arguments.get, _OTHER_WAYS))
-        ours = not (users_id or other_way) and (current is None or (
-            own_folder is not None and files.is_inside(current.dir, own_folder)))
+        ours = not (users_id or other_way) and (current is None or current.id == known or (
+            own_folder is not None and files.is_inside(current.dir, own_folder)
+            and not current.resumed))
         if ours and known and (current is None or current.id != known):
             if current is not None:
                 self._discard(current)

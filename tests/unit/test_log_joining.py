@@ -1,6 +1,12 @@
+import functools
 import random
 
-from mm_trainhooks.logs.journal import SOME_VALIDATION, join
+from mm_trainhooks.logs import journal, json_log
+from mm_trainhooks.logs.journal import SOME_VALIDATION
+
+
+def join(launches, limit):
+    return journal.join([lambda until, rows=rows: rows for rows in launches], limit)
 
 
 def launch(start, stop, pending, named):
@@ -33,3 +39,18 @@ def test_a_launch_from_the_beginning_replaces_all_before_it():
     launches = [launch(0, 6, False, False)[:-1], launch(6, 9, True, False),
                 launch(0, 7, False, False)]
     assert list(join(launches, (7, 1))) == [text for _, text in launches[-1]]
+
+
+def test_long_json_logs_are_joined_with_few_rows_parsed(tmp_path, monkeypatch):
+    def text(steps):
+        return ''.join(f'{{"step": {step}}}\n' for step in steps).encode()
+
+    monkeypatch.setattr(json_log, '_STRETCH_BYTES', 2000)
+    parsed, launches = [], []
+    for first, last in ((1, 6000), (5000, 12000), (12001, 20000)):
+        path = tmp_path / str(first)
+        path.write_bytes(text(range(first, last + 1)) + b'{"step": 1')
+        launches.append(functools.partial(
+            json_log.json_rows, lambda row: parsed.append(row) or (row['step'], 0), path))
+    assert b''.join(journal.join(launches, (17000, 1))) == text(range(1, 17001))
+    assert len(parsed) < 2000

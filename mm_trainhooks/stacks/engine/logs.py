@@ -112,8 +112,7 @@ class EngineLogKeeper(LogKeeper):
         folder, store = back_ends.folder(backend), None
         if uri is None and self._below_launch(folder):  # stock makes a store for each launch
             # A store knows its own path, so a copy of one would put artifacts into the original.
-            copies = self.records.copies
-            store = str(self.run.work_dir / (f'mlruns_copy{copies}' if copies else 'mlruns'))
+            store = str(self.run.work_dir / f'mlruns{self.records.copy}')
         if back_ends.is_started(backend):
             launched = time.mktime(time.strptime(self._runner.timestamp, '%Y%m%d_%H%M%S'))
             stray = tracker.replace_stray(launched, misplaced=store is not None)

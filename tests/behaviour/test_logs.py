@@ -1,0 +1,224 @@
+"""One JSON log and one TensorBoard run, whatever happens to the launches."""
+import json
+import os
+import random
+import shutil
+import time
+
+import pytest
+import torch.utils.tensorboard  # noqa: F401 - once, and not in each job
+
+from harness import STACK, Job
+from harness.curves import json_logs, json_path, logging_to, rows, tensorboard_runs
+
+KILLED = -9
+EVENTS = 'run/vis_data' if STACK == 'engine' else 'tf_logs'
+SECOND_EVENTS = 'run_2/vis_data' if STACK == 'engine' else 'tf_logs/run_2'
+
+
+def job_in(folder, keep=2, interval=4, tensorboard=(), **options):
+    return Job(folder, config=logging_to(interval, tensorboard=dict(tensorboard)), **{
+        'hooks': [dict(type='AutoResumeHook', save_every=5, keep=keep)], **options})
+
+
+def assert_whole(job, name='run', events=EVENTS, straight=None):
+    straight = (straight or job.uninterrupted()).work_dir
+    assert rows(json_path(job.work_dir, name)) == rows(json_path(straight))
+    assert tensorboard_runs(job.work_dir)[events] == tensorboard_runs(straight)[EVENTS]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob('*') if path.is_file()}
+
+
+def checkpoint_at(job, iteration):
+    path, = job.work_dir.glob(f'iter_{iteration:010d}_*.pth')
+    return path
+
+
+def test_an_uninterrupted_run_logs_what_a_stock_run_logs(tmp_path, loop):
+    job = job_in(tmp_path, loop=loop, hooks=[dict(type='AutoResumeHook', exact=False)])
+    assert f'log their scalars to {json_path(job.work_dir)} and' in job.launch().log
+    stock = job.uninterrupted(hooks=[]).work_dir
+    assert rows(json_path(job.work_dir))[1:] == rows(json_logs(stock)[-1])[1:]
+    curves, = tensorboard_runs(stock).values()
+    assert tensorboard_runs(job.work_dir) == {EVENTS: curves} and len(curves) > 3
+
+
+@pytest.mark.slow
+def test_twenty_random_kills_and_stops_leave_the_curves_of_one_launch(tmp_path, loop):
+    job = job_in(tmp_path, loop=loop, epochs=6, interval=3, stock_checkpoints=None)
+    draw = random.Random(loop)
+    places = [*draw.sample(range(1, 70), 16), *(('val', n, 1) for n in (12, 24, 48, 60))]
+    places.sort(key=lambda place: place[1] + 0.5 if isinstance(place, tuple) else place)
+    codes = [job.launch(at={place: draw.choice(['SIGKILL', 'SIGTERM'])}, expect=None).codes[0]
+             for place in places]
+    job.launch()
+    assert set(codes) == {KILLED, 75}
+    assert json_logs(job.work_dir) == [json_path(job.work_dir)]
+    assert list(tensorboard_runs(job.work_dir)) == [EVENTS]
+    assert_whole(job)
+    assert len(rows(json_path(job.work_dir))) == 72 // 3 + 6 + (STACK == 'legacy')
+
+
+def test_a_kill_before_any_checkpoint_a_torn_row_and_a_rollback(tmp_path):
+    job = job_in(tmp_path, keep=9, stock_checkpoints=None)
+    job.launch(at={5: 'SIGKILL'}, expect=KILLED)
+    job.launch(at={27: 'SIGTERM'}, expect=75)
+    for path in job.checkpoints:
+        if path > checkpoint_at(job, 10):
+            path.unlink()
+    job.launch(at={14: 'SIGKILL'}, expect=KILLED)
+    with open(json_path(job.work_dir), 'a') as file:
+        file.write('{"loss": 0.')
+    job.launch()
+    assert_whole(job, straight=job.uninterrupted(stock_checkpoints=None))
+    assert len(json_logs(job.work_dir)) == len(tensorboard_runs(job.work_dir)) == 1
+
+
+def test_a_log_that_was_edited_is_cut_by_its_steps(tmp_path):
+    job = job_in(tmp_path)
+    job.launch(at={19: 'SIGKILL'}, expect=KILLED)
+    path = json_path(job.work_dir)
+    path.write_text(path.read_text().replace(', "', ',   "'))
+    job.launch()
+    assert_whole(job)
+
+
+def test_with_a_row_for_each_iteration_and_a_validation_workflow(tmp_path):
+    job = job_in(tmp_path, epochs=2, workflow=[('train', 1), ('val', 1)], hooks=[
+        dict(type='AutoResumeHook', save_every=5), dict(type='InformationWriter')])
+    job.launch(at={('val', 12, 1): 'SIGTERM'}, expect=75)
+    job.launch(at={18: 'SIGTERM'}, expect=75)
+    job.launch()
+    assert_whole(job)
+
+
+def test_two_ranks(tmp_path):
+    job = job_in(tmp_path, ranks=2, epochs=2, samples=96)
+    job.launch(at={13: 'SIGTERM'}, expect=75)
+    job.launch()
+    assert_whole(job)
+
+
+def test_a_stock_checkpoint_is_as_good_a_place_to_go_back_to(tmp_path, loop):
+    job = job_in(tmp_path, loop=loop)
+    job.launch()
+    job.launch(resume=job.work_dir / ('epoch_1.pth' if loop == 'epoch' else 'iter_12.pth'))
+    assert_whole(job, 'run_2', SECOND_EVENTS, straight=job)
+
+
+def test_a_new_line_gets_a_new_record_with_its_history(tmp_path):
+    job = job_in(tmp_path, keep=9)
+    job.launch(at={22: 'SIGTERM'}, expect=75)
+    old = rows(json_path(job.work_dir)), tensorboard_runs(job.work_dir)[EVENTS]
+    start = shutil.copy(checkpoint_at(job, 10), job.work_dir / 'older.pth')
+    job.launch(resume=start, at={14: 'SIGKILL'}, expect=KILLED)
+    job.launch(resume=start)
+    assert (rows(json_path(job.work_dir)), tensorboard_runs(job.work_dir)[EVENTS]) == old
+    assert_whole(job, 'run_2', SECOND_EVENTS)
+    assert len(json_logs(job.work_dir)) == len(tensorboard_runs(job.work_dir)) == 2
+
+    other, before = job_in(tmp_path / 'other', keep=9), contents(job.work_dir)
+    other.launch(resume=start)
+    assert_whole(other)
+    assert contents(job.work_dir) == before
+
+
+def test_starting_over_and_running_a_finished_job_again_lose_nothing(tmp_path):
+    job = job_in(tmp_path, epochs=1, stock_checkpoints=None, validate=False)
+    job.launch()
+    with open(json_path(job.work_dir), 'a') as file:
+        file.write('{"of a closing hook": 1}\n')
+    before = json_path(job.work_dir).read_bytes()
+    assert 'nothing is trained' in job.launch().log
+    for path in job.work_dir.glob('*.pth'):
+        path.unlink()
+    job.launch()
+    assert json_path(job.work_dir).read_bytes() == before
+    assert rows(json_path(job.work_dir, 'run_2')) == rows(json_path(job.work_dir))[:-1]
+
+
+@pytest.mark.parametrize('copy', [shutil.copy2, os.link])
+def test_a_copy_never_writes_into_the_logs_of_its_original(tmp_path, copy):
+    outside = tmp_path / 'shared board'
+    board = {'save_dir' if STACK == 'engine' else 'log_dir': str(outside)}
+    job, twin = (job_in(tmp_path / name, tensorboard=board) for name in ('one', 'two'))
+    job.launch(at={19: 'SIGKILL'}, expect=KILLED)
+    shutil.copytree(job.work_dir, twin.work_dir, symlinks=True, copy_function=copy)
+    before = json_path(job.work_dir).read_bytes(), tensorboard_runs(outside)['.']
+    assert f'is a copy of {job.work_dir}' in twin.launch().log
+    assert (json_path(job.work_dir).read_bytes(), tensorboard_runs(outside)['.']) == before
+
+    moved = job_in(tmp_path / 'three', tensorboard=board)
+    job.work_dir.rename(moved.work_dir)
+    assert 'is a copy' not in moved.launch().log
+    straight = job_in(tmp_path).uninterrupted().work_dir
+    curves = tensorboard_runs(straight)[EVENTS]
+    assert {name[:len('run_copy')]: each for name, each in tensorboard_runs(outside).items()} == {
+        '.': curves, 'run_copy': curves}
+    for each in (twin, moved):  # on MMCV 1.x the first row holds the config
+        assert rows(json_path(each.work_dir))[1:] == rows(json_path(straight))[1:]
+
+
+def as_the_first_release(launch):
+    def before():
+        from mm_trainhooks.logs.keeper import LogKeeper
+        from mm_trainhooks.run.protocol import Run
+
+        shared, clock = Run.shared, time.time
+        Run.shared = lambda run, kind: None if kind is LogKeeper else shared(run, kind)
+        time.time = lambda: clock() - 1000 + 100 * launch  # for a timestamp of its own
+        local_time = time.localtime
+        time.localtime = lambda seconds=None: local_time(seconds or time.time())
+
+    return before
+
+
+def flushed_kill(runner):
+    writers = ([hook.writer for hook in runner.hooks if hasattr(hook, 'writer')]
+               if STACK == 'legacy' else
+               [runner.visualizer.get_backend('TensorboardVisBackend').experiment])
+    writers[0].flush()
+    os.kill(os.getpid(), 9)
+
+
+def test_a_work_dir_of_the_first_release_goes_on_and_loses_no_row(tmp_path, loop):
+    # It kept no smoothed values on MMCV 1.x, so all stops fall on rows.
+    job = job_in(tmp_path, loop=loop, stock_checkpoints=None, hooks=[dict(type='AutoResumeHook')])
+    job.launch(before=as_the_first_release(1), at={('val', 12, 1): 'SIGTERM'}, expect=75)
+    job.launch(before=as_the_first_release(2), at={18: flushed_kill}, expect=KILLED)
+    job.launch(before=as_the_first_release(3), at={29: flushed_kill}, expect=KILLED)
+    old = {path: data for path, data in contents(job.work_dir).items()
+           if 'tfevents' in path.name or path in json_logs(job.work_dir)}
+    assert not (job.work_dir / 'run_logs.json').exists() and len(old) >= 4
+    job.launch(at={25: 'SIGKILL'}, expect=KILLED)
+    job.launch()
+    assert {path: path.read_bytes() for path in old} == old
+    straight = job.uninterrupted().work_dir
+    # On MMCV 1.x it logged a row without a value before a validation that was due.
+    assert [row for row in rows(json_path(job.work_dir))
+            if row.keys() != {'mode', 'epoch', 'iter', 'lr'}] == rows(json_path(straight))
+    curves = tensorboard_runs(job.work_dir)[EVENTS if STACK == 'engine' else 'tf_logs/run']
+    for tag, points in tensorboard_runs(straight)[EVENTS].items():
+        assert curves[tag] == points or tag in ('learning_rate', 'momentum')
+
+
+def test_an_upload_at_the_end_has_the_whole_log(tmp_path):
+    upload = dict(out_dir=str(tmp_path / 'bucket'), keep_local=False)
+    (tmp_path / 'bucket').mkdir()
+    job = Job(tmp_path, epochs=1, config=(
+        {f'default_hooks.logger.{key}': value for key, value in upload.items()}
+        if STACK == 'engine' else logging_to(json=upload)))
+    job.launch(at={6: 'SIGTERM'}, expect=75)
+    job.launch()
+    path, = (tmp_path / 'bucket').rglob('scalars.json' if STACK == 'engine' else '*.log.json')
+    assert [row['iter'] for row in rows(path) if 'loss' in row] == [4, 8, 12]
+
+
+def test_an_index_of_a_later_format_is_refused_and_kept(tmp_path):
+    job = Job(tmp_path)
+    job.work_dir.mkdir()
+    (job.work_dir / 'run_logs.json').write_text(json.dumps({'format': 2}))
+    assert 'Upgrade mm_trainhooks' in job.launch(expect=1).log
+    assert json.loads((job.work_dir / 'run_logs.json').read_text()) == {'format': 2}
