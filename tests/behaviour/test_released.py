@@ -9,7 +9,7 @@ from mm_trainhooks.cli import main
 
 ARGUMENTS = {
     'AutoResumeHook': "interval=50, out_dir=None, save_every='15m', time_limit=None, keep=2, "
-                      'exact=True, exit_code=75',
+                      'exact=True, exit_code=75, carry=True, forget=()',
     'CheckpointLoader': "keywords='', replacement=None, strict=False",
     'CheckpointSaver': 'save_freq=None, metric=None, rule=None',
     'DataCacheOperator': 'data_root, split, max_bytes=None',
