@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ON_REQUEST = ('gpu', 'soak')
+ON_REQUEST = ('gpu', 'recovery_digits', 'recovery_soak', 'soak')
 
 
 def main():

@@ -111,6 +111,9 @@ class Store:
                 if entry.ours and entry.line and entry.line.number == line.number:
                     older.append(entry)
         older.sort(key=lambda entry: entry.recency(line), reverse=True)
-        for entry in older[self._keep - 1:]:
-            if entry.path != spare:
+        usable = [entry for entry in older if not entry.is_outdated(self.rewind)]
+        kept = {spare, *(entry.path for entry in usable[:self._keep - 1]),
+                *self.rewind.anchors(((entry.iter, entry.path) for entry in usable), now)}
+        for entry in older:
+            if entry.path not in kept:
                 entry.path.unlink(missing_ok=True)

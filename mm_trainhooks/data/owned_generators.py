@@ -44,6 +44,11 @@ def load_in_this_process(datasets: Iterable[Any]) -> None:
     _found.update({id(dataset): (dataset, _find(dataset)) for dataset in datasets})
 
 
+def also_load_in_this_process(dataset: Any) -> None:
+    """For one whose workers do the rest."""
+    _found[id(dataset)] = dataset, _find(dataset)
+
+
 def current() -> list[tuple[str, Any]]:
     worker = get_worker_info()
     if worker is None:

@@ -8,6 +8,7 @@ from .hang_watchdog import HangWatchdogHook
 from .information_writer import InformationWriter
 from .iteration_timer import IterationTimer
 from .prefetch import PrefetchHook
+from .recovery import RecoveryHook
 from .runtime_profiler import RuntimeProfiler
 from .runtime_profiler_v2 import RuntimeProfilerV2
 from .sampler_skip import SamplerSkipIterationHook
@@ -23,6 +24,7 @@ PUBLIC = (
     InformationWriter,
     IterationTimer,
     PrefetchHook,
+    RecoveryHook,
     RuntimeProfiler,
     RuntimeProfilerV2,
     SamplerSkipIterationHook,

@@ -5,6 +5,7 @@ from typing import Any, Sequence
 
 from ..base import arguments
 from ..logs.keeper import LogKeeper
+from ..recovery.recurrence import Recurrence
 from ..resume.numba_cache import NumbaCache
 from ..resume.settings import Settings
 from ..run.events import Listener
@@ -60,6 +61,7 @@ class AutoResumeHook(Listener):
         settings.carry, settings.forget = self.carry, self.forget
         run.shared(Supervisor)
         run.shared(ProfileOnRequest)
+        run.shared(Recurrence)
         run.shared(NumbaCache)
         run.shared(LogKeeper)
 
