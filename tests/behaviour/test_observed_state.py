@@ -107,7 +107,7 @@ def test_what_is_forgotten_is_neither_saved_nor_named(tmp_path, forget):
 def test_carry_false_saves_no_attribute(tmp_path):
     job = job_with(tmp_path, 'Banked', resume={**RESUME, 'carry': False}, epochs=1)
     assert 'also carry' not in ''.join(stop_and_finish(job, 5))
-    assert job.steps[5]['loss'] != job.uninterrupted().steps[5]['loss']
+    assert job.steps[5]['weights'] != job.uninterrupted().steps[5]['weights']
 
 
 def test_a_memory_of_another_batch_size_starts_afresh_and_is_named(tmp_path):

@@ -64,7 +64,8 @@ class Observer:
         self.derived: set[Slot] = set()
         self._lasting: list[str] = []
         self._data: Survey | None = None
-        self._outline: Any = None
+        # Of the latest loader, and of the first, to which MMCV's runners go back in each epoch.
+        self._pipelines: dict[Any, list[str]] = {}
 
     def _new_survey(self, whole: bool = False) -> Survey:
         run = self._run
@@ -120,22 +121,19 @@ class Observer:
         survey.settle(sums=False)
         return survey
 
-    def outline(self) -> dict[str, Any]:
-        """Plain values, which are equal in two launches that have made the same switches."""
-        run = self._run
-        return {'the pipeline': [each.__class__.__name__
-                                 for each in transforms(run.loader.dataset)]}
+    def _pipeline(self) -> list[str]:
+        return [each.__class__.__name__ for each in transforms(self._run.loader.dataset)]
 
     def _note_data(self) -> None:
         loader = self._run.loader
         self._data = self._survey_data(loader.dataset) if foreign_hooks(self._run) else None
-        self._outline = loader, self.outline()
+        self._pipelines = {**dict(list(self._pipelines.items())[:1]), loader: self._pipeline()}
 
     def data_changes(self) -> list[str]:
         """Since the last epoch began. Without workers, transforms also change by themselves."""
-        loader, outline = self._outline
-        names = ['the loader'] * (loader is not self._run.loader)
-        names += [name for name, value in self.outline().items() if value != outline[name]]
+        pipeline = self._pipelines.get(self._run.loader)
+        names = ['the loader'] if pipeline is None else (
+            ['the pipeline'] * (pipeline != self._pipeline()))
         for path, name in self._data.changed() if self._data else ():
             holder = self._data.holders[path]  # type: ignore[union-attr]
             value = holder.fields().get(name)
