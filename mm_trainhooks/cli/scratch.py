@@ -28,7 +28,13 @@ def is_legacy(config: Path) -> bool:
 
 
 def training_command(config: Path, args: argparse.Namespace) -> TrainingCommand:
-    if not args.command and is_legacy(config):
+    try:
+        needs_command = not args.command and is_legacy(config)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f'{config} cannot be loaded: {type(error).__name__}: {error}') from None
+    if needs_command:
         raise UsageError('on MMCV 1.x each project has a training script of its own. Give its '
                          f'command at the end, as in: -- python tools/train.py {config}')
     return TrainingCommand(config, args.command, args.cfg_options)

@@ -20,6 +20,7 @@ from . import VARIABLE
 from .processes import Process
 
 START_VARIABLE = 'MM_TRAINHOOKS_RUN_START'  # so that `time_limit` spans the restarts
+_PREFIX = '.mm_trainhooks-run-'
 _STARTUP = str(Path(__file__).absolute().with_name('startup'))
 
 
@@ -35,7 +36,7 @@ class Note:
     began: float = field(default_factory=time.time)
     start: int | None = None  # the iteration that it trains from, once it does
     closed: bool = False
-    exit_code: int | None = None  # of a suspension, or of Ctrl-C
+    exit_code: int | None = None  # of an end that is no crash
     error: str | None = None
     error_time: float = 0
     refused: bool = False  # the error would be the same in any launch
@@ -76,10 +77,13 @@ class Order:
 @contextlib.contextmanager
 def inbox() -> Iterator[str]:
     """In the current folder if that is writable: other nodes and containers see it, unlike /tmp."""
-    place = os.getcwd() if os.access(os.curdir, os.W_OK) else None
-    folder = tempfile.mkdtemp(prefix='.mm_trainhooks-run-', dir=place)
     try:
-        Path(folder, '.gitignore').write_text('*\n')
+        folder = tempfile.mkdtemp(prefix=_PREFIX, dir=os.getcwd())
+    except OSError:
+        folder = tempfile.mkdtemp(prefix=_PREFIX)
+    try:
+        with contextlib.suppress(OSError):
+            Path(folder, '.gitignore').write_text('*\n')
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -41,9 +41,11 @@ class Informant(Listener):
                                      f'this job again: {error}')
 
     def tell_of(self, error: BaseException) -> None:
+        on_purpose = isinstance(error, SystemExit) and not error.code
         self.tell(error=f'{type(error).__name__}: {error}'[:2000], error_time=time.time(),
                   refused=isinstance(error, (UnsupportedError, UsageError)),
-                  exit_code=128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else None)
+                  exit_code=128 + signal.SIGINT if isinstance(error, KeyboardInterrupt)
+                  else 0 if on_purpose else None)
 
     def on_ready(self, run: Run) -> None:
         self.tell(start=run.position.iter)

@@ -89,13 +89,14 @@ class Launcher:
         if outcome.refusal:
             say(f'not starting the command again: {outcome.refusal}')
             return 2
-        if outcome.state == 'suspended' and not outcome.status.get('relaunch'):
+        if outcome.is_suspended:
             requeued = outcome.status.get('wants_requeue') and self._requeue()
             return 0 if requeued else outcome.exit_code
         killed_after_the_end = outcome.state == 'finished' and outcome.code == 128 + signal.SIGKILL
         if outcome.is_clean and (stop or not killed_after_the_end):
             if outcome.code and not stop:
-                say(f'training is {outcome.state}, but the command exited with {outcome.code}.')
+                say(f'training is {outcome.state or "over"}, but the command exited with '
+                    f'{outcome.code}.')
             return outcome.code
         self._progress.add(outcome)
         obstacle = self._obstacle(outcome)

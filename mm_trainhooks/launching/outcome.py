@@ -33,7 +33,13 @@ class Outcome:
         """Training was not cut short, whatever the command did afterwards."""
         if self.state is not None:
             return self.state in _ENDED
-        return not self.code and not any(note.error for note in self.notes)
+        return bool(self.notes) and all(note.closed and not note.error for note in self.notes)
+
+    @property
+    def is_suspended(self) -> bool:
+        """Or a hook has called `sys.exit(0)`, which is no crash either."""
+        return (self.state == 'suspended' or self._own_code == 0) and (
+            'relaunch' not in self.status)
 
     @property
     def stop_signal(self) -> int | None:

@@ -77,6 +77,18 @@ def test_a_step_that_always_raises_is_given_up_even_behind_tee(tmp_path):
             'planted failure') in said.splitlines()[-1]
 
 
+def test_a_relaunch_that_fails_at_once_behind_tee_is_no_success(tmp_path):
+    job = Launched(tmp_path, **SHORT)
+    said = job.run(dict(at={3: 'raise'}), dict(before=lambda: 1 / 0), expect=1,
+                   shell=lambda launch: launch.wait(1) and 0)
+    assert 'the command exited with 0 before training began' in said
+
+
+def test_a_hook_that_exits_with_0_is_no_crash(tmp_path):
+    job = Launched(tmp_path, **SHORT)
+    assert job.run(dict(at={3: lambda runner: sys.exit(0)})) == '' and job.launches == 1
+
+
 def test_saves_that_are_never_resumed_from_are_no_progress(tmp_path):
     def wipe(launch):
         launch.wait(1)

@@ -5,9 +5,10 @@ from typing import Any
 
 from mmengine.registry import HOOKS
 
-from .. import attach
+from .. import attach, cancellable
 from .hook import EngineHook
 
 
 def equip(runner: Any) -> None:
-    attach.add_hooks(runner, HOOKS.get, EngineHook)
+    if cancellable.paused_run(runner) is None:  # `step()` calls `train` again and again
+        attach.add_hooks(runner, HOOKS.get, EngineHook)
