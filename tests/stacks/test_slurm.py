@@ -1,6 +1,7 @@
 """A real one-node Slurm on loopback. Needs root, and the packages that local-slurm names."""
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -184,3 +185,46 @@ def test_a_trainer_killed_in_an_interactive_session_does_not_requeue_it(slurm, t
     assert slurm.wait(job_id)['Restarts'] == '0'
     assert 'will not be requeued from here: the trainer was started from an inter' in log_of(job)
     assert (job.status['state'], job.status['wants_requeue']) == ('suspended', False)
+
+
+def test_run_restarts_a_killed_rank_in_its_job_and_requeues_for_a_container(slurm, tmp_path):
+    """The tasks have no scontrol, and the script has no hook."""
+    job = Job(tmp_path, hooks=[], ranks=2, samples=96)
+    command = shlex.join([sys.executable, *job.command(at=dict.fromkeys(range(37), dawdle))])
+    job_id = slurm('sbatch', '--parsable', '--requeue', '--open-mode=append', '--ntasks=2',
+                   f'--output={tmp_path}/slurm.log', f'--chdir={tmp_path}', '--wrap', shlex.join([
+                       'exec', sys.executable, '-m', 'mm_trainhooks', 'run', '--', 'srun', '-K1',
+                       'bash', '-c', f'PATH=/nowhere RANK=$SLURM_PROCID exec {command}']),
+                   MASTER_PORT=str(free_port()), XDG_STATE_HOME=str(tmp_path))
+    training(job, 15)
+    os.kill(job.status['pid'], signal.SIGKILL)
+    wait_for(lambda: job.status['launches'] == 2, 300, 'a restart')
+    training(job, len(job.steps) + 1)
+    assert slurm.show(job_id)['Restarts'] == '0'
+    slurm('scancel', '--signal=USR1', job_id)
+    shown = slurm.wait(job_id)
+    assert (shown['JobState'], shown['Restarts']) == ('COMPLETED', '1'), log_of(job)
+    assert f'mm-trainhooks run: Slurm job {job_id} is requeued' in log_of(job)
+    job.assert_same_as_uninterrupted(repeats=True, hooks=[dict(type='AutoResumeHook')])
+
+
+def test_run_on_a_vendored_mmcv_stays_cancelled_and_then_goes_on(slurm, tmp_path):
+    def submit(work_dir):
+        return slurm('sbatch', '--parsable', '--requeue', '--open-mode=append',
+                     f'--output={tmp_path}/slurm.log', f'--chdir={tmp_path}', '--wrap', shlex.join([
+                         'exec', sys.executable, '-m', 'mm_trainhooks', 'run', '--', 'srun',
+                         sys.executable, str(manual.ROOT / 'tests/harness/vendored/train.py'),
+                         'config.py', '--work-dir', work_dir]), XDG_STATE_HOME=str(tmp_path))
+
+    (tmp_path / 'config.py').write_text('epochs = 3')
+    (tmp_path / 'cue_17').write_text('wait')
+    job_id = submit('work')
+    wait_for(lambda: not (tmp_path / 'cue_17').exists(), 300, 'iteration 17')
+    slurm('scancel', job_id)
+    assert slurm.wait(job_id)['JobState'] == 'CANCELLED'
+    fields = status.read(tmp_path / 'work')
+    assert (fields['state'], fields['iter'], fields['launches']) == ('suspended', 17, 1)
+    for name in ('work', 'straight'):
+        assert slurm.wait(submit(name))['JobState'] == 'COMPLETED'
+    assert len({path.read_text() for path in (tmp_path / 'work/weights.txt',
+                                              tmp_path / 'straight/weights.txt')}) == 1
