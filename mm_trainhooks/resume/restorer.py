@@ -31,6 +31,7 @@ from .observed.carrier import INDEX
 _LAUNCH_KEYS = ('resume', 'load_from', 'resume_from', 'auto_resume', 'launcher', 'work_dir',
                 'seed', 'gpu_ids')
 _WITHOUT_EFFECT = re.compile(r'workers|save_every$|time_limit$|keep$|^log|\.logger\.')
+_MAY_RESHAPE = re.compile(r'^(model|train_dataloader|data\.train)')
 _MOST_CHANGES_SHOWN = 40
 
 
@@ -133,7 +134,10 @@ class Restorer:
                     'file. Look for a `resume`, `load_state_dict` or `_load_from_state_dict` of '
                     "the project's own that leaves them out or changes them.")
         if carrier is not None:
-            self.inexact += carrier.restore(self._part, self.same_config, self._old_batch_size)
+            reshaped = any(_MAY_RESHAPE.search(key) and not _WITHOUT_EFFECT.search(key)
+                           for key in self._changed_keys)
+            self.inexact += carrier.restore(self._part, self.same_config, self._old_batch_size,
+                                            reshaped)
         self._restore_parts()
 
     def _differences(self) -> list[str]:

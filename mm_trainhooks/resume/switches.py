@@ -60,7 +60,7 @@ class Switches:
             'fields': {name: value for name, value in before.items()
                        if [value] != [self._first_atoms[path].get(name)]},
             'generators': generator_states(gpu_or_none(run.device))}
-        with self._observer.between_epochs(path, validates=stage == END) as effects:
+        with self._observer.between_epochs(at_end=stage == END) as effects:
             result = method(*args, **kwargs)
         if stage == BEGIN:
             self._counts[path] = {name: value for name, value in before.items()

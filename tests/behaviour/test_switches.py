@@ -38,3 +38,12 @@ def test_a_loader_that_is_replaced_inside_an_iteration_trains_on_and_says_so(tmp
     job.launch()
     assert job.iterations == list(range(12))
     assert [len(step['indices']) for step in job.steps] == [4, 4, *[6] * 5, 4, *[6] * 4]
+
+
+def test_a_hook_that_only_writes_files_is_not_called_again(tmp_path):
+    job = Job(tmp_path, hooks=[RESUME, dict(type='KeepsADiary')])
+    job.launch(at={27: 'SIGTERM'}, expect=75)
+    assert 'Not bit-exact' not in job.launch().log
+    assert [path.read_text() for path in sorted(job.work_dir.glob('diary*'))] == [
+        '12\n', '24\n', '36\n']
+    assert len(job.events('noted')) == 1

@@ -195,13 +195,15 @@ class Teacher(Hook):
 
     def before_run(self, runner):
         runner.eval_model = copy.deepcopy(net_of(runner))
+        for _ in range(12):  # as deep as a real one
+            runner.eval_model = nn.Sequential(runner.eval_model)
 
     def before_train(self, runner):
         self.views = net_of(runner).head.state_dict()
         self.anchor = self.views['bias'].clone()
 
     def before_train_iter(self, runner, **_):
-        weight = runner.eval_model.head.weight
+        *_, weight, _ = runner.eval_model.parameters()
         weight.data.lerp_(self.views['weight'], 0.2)
         self.views['weight'].lerp_(weight.data, 0.1)
         self.views['bias'].lerp_(self.anchor, 0.1)
@@ -372,3 +374,19 @@ class GrowsTheBatch(Hook):
                 loop.dataloader_iterator = type(loop.dataloader_iterator)(loader)
             else:
                 runner.data_loader.__init__(loader)
+
+
+@hook
+class KeepsADiary(Hook):
+    """A file for each epoch, and one note at the end of the first."""
+
+    noted = False
+
+    def before_train_epoch(self, runner):
+        self.file = open(f'{runner.work_dir}/diary{runner.epoch}', 'w', buffering=1)  # noqa: SIM115
+
+    def after_train_epoch(self, runner):
+        print(runner.iter, file=self.file)
+        if not self.noted:
+            self.noted = True
+            toy.record('noted')

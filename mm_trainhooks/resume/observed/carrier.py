@@ -79,9 +79,11 @@ class Carrier(Listener):
             if (self._forget and self._forget & holder.spellings(name)) or (
                     (path, name) in (self._set_up_flags or ())):
                 continue
-            size = encoder.size
+            size, value = encoder.size, holder.fields().get(name, GONE)
+            if holder.instance is holder.kind and is_flag(value):
+                continue  # on a class, it says what this process has set up
             try:
-                nodes[path][name] = encoder.encode(holder.fields().get(name, GONE))
+                nodes[path][name] = encoder.encode(value)
             except (UnsaveableError, RecursionError) as error:
                 set_up.append(holder)
                 if name in (PARAMETERS, CALLBACKS, METHODS):
@@ -131,8 +133,9 @@ class Carrier(Listener):
 
     def _hold_back(self, nodes: Nodes, lost: dict[str, str], set_up: list[Holder]) -> None:
         """A flag says that something was done. If that is lost, so must the flag be."""
-        guarded = self._observer.data_changes()
-        flagged = [(path, name) for path in nodes if path.startswith('hook.')
+        guarded = [name for name in self._observer.data_changes()
+                   if not self._forget & {name.lower(), name.lower().partition('.')[0]}]
+        flagged = [(path, name) for path in nodes if not path.startswith('model')
                    for name in self._flags(nodes, path)]
         if guarded and (flagged or self._run.loader.num_workers or guarded[0].startswith('the ')):
             self.gaps.append(f'{name_some(guarded, 3)} changed inside an epoch, which a resume '
@@ -167,10 +170,11 @@ class Carrier(Listener):
     # Restoring.
 
     def restore(self, part: Callable[[str], Any], same_config: bool = True,
-                old_batch_size: int | None = None) -> list[str]:
+                old_batch_size: int | None = None, reshaped: bool = False) -> list[str]:
         """`part(name)` gives a fresh copy of a part, or None. Returns what keeps it inexact.
 
-        With `old_batch_size`, this rank no longer gets the batches that it did.
+        With `old_batch_size`, this rank no longer gets the batches that it did. `reshaped` says
+        that the config of the model or the data has changed, and with it perhaps any shape.
         """
         index, observer = part(INDEX), self._observer
         if index is None:
@@ -179,7 +183,8 @@ class Carrier(Listener):
         derived = set(map(tuple, index['derived']))
         if index['set_up_flags'] is not None:
             self._set_up_flags = set(map(tuple, index['set_up_flags']))
-        self._evaluating = index['evaluating'] if same_config else None
+        if same_config and self._evaluating is None:
+            self._evaluating = index['evaluating']
         nodes: Nodes = {}
         lost: dict[str, str] = {}
         for path in index['paths']:
@@ -188,7 +193,9 @@ class Carrier(Listener):
                                if survey.holders[path].accepts(name)
                                and (same_config or (path, name) not in derived)
                                and not self._forget & survey.holders[path].spellings(name)}
-                lost.update(self._misfit(survey.holders[path], nodes[path], old_batch_size))
+                suspect = -1 if reshaped and path.startswith('model') else None
+                lost.update(self._misfit(survey.holders[path], nodes[path],
+                                         suspect if old_batch_size is None else old_batch_size))
         observer.derived |= derived  # type: ignore[arg-type]
         self._drop(nodes, lost, [], gaps.append)
         decoder = Decoder(survey)
@@ -206,7 +213,7 @@ class Carrier(Listener):
                 value = rehearsal.decode(node)
                 if old_batch_size is not None and name != TRAINABLE and _may_follow_the_batch(
                         node, value, live.get(name), old_batch_size):
-                    raise MisfitError('it may belong to the batches of before')
+                    raise MisfitError('it may belong to the batches or the config of before')
             except MisfitError as error:
                 return {holder.path: f'{holder.label(name)} is not restored, because {error}'}
         return {}

@@ -34,8 +34,8 @@ class Holder:
                  ignored: frozenset[str] = frozenset()) -> None:
         self.path, self.instance, self.parent, self.in_model = path, instance, parent, in_model
         self.kind = instance if isinstance(instance, type) else type(instance)
-        self.depth: int = 0 if parent is None or in_model else parent.depth + 1
         self._is_module = isinstance(instance, torch.nn.Module)
+        self.depth: int = 0 if parent is None or self._is_module else parent.depth + 1
         self._is_config = isinstance(instance, dict)
         self._ignored = ignored | torch_internals.MODULE_FIELDS if self._is_module else ignored
         # These two keep books of their own, which belong to the process.
@@ -64,7 +64,8 @@ class Holder:
             and not name.startswith(('__', '_mm_trainhooks', '_dynamo', '_abc_'))}
         if instance is self.kind:
             code = {name: fields.pop(name) for name, value in list(fields.items())
-                    if callable(value) or hasattr(type(value), '__get__')}
+                    if callable(value) or hasattr(type(value), '__get__')
+                    or hasattr(type(value), '__next__')}
             fields[METHODS] = Structure(tuple(code.values()))
         if self._is_module:
             children, parameters = torch_internals.module_parts(instance)

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 from collections import Counter
 from typing import Any, Iterator, NamedTuple
 
@@ -19,6 +20,7 @@ from .values import Encoder, UnsaveableError
 
 # A request of this launch, and what MMCV's runners set in some versions only.
 _NOT_THE_RUNNERS_STATE = frozenset({'should_stop', 'data_batch'})
+_CHANGED = '_mm_trainhooks_changed'  # on the runner, which may train again in this process
 _SMALL_BYTES = 2**20
 
 
@@ -88,7 +90,7 @@ class Observer:
         self.survey.settle()
         self.began = True
         self.derived = set(self._made_from_weights_or_chance(early))
-        self.sticky = set(self.derived)
+        self.sticky = self.derived | vars(self._run.runner).get(_CHANGED, set())
         self._note_data()
 
     def _made_from_weights_or_chance(self, early: Survey) -> Iterator[Slot]:
@@ -109,6 +111,7 @@ class Observer:
     def changed(self) -> list[Slot]:
         slots = {*self.sticky, *self.survey.changed()}
         slots.update(list(self.survey.changed_inside(slots)))
+        setattr(self._run.runner, _CHANGED, slots)
         return sorted(slot for slot in slots if slot[0] in self.survey.holders)
 
     # What no checkpoint holds: the loader, its pipeline and the optimizer's groups.
@@ -143,10 +146,11 @@ class Observer:
         return list(dict.fromkeys([*self._lasting, *names]))
 
     @contextlib.contextmanager
-    def between_epochs(self, hook_path: str, validates: bool) -> Iterator[list[Effect]]:
+    def between_epochs(self, at_end: bool) -> Iterator[list[Effect]]:
         """Around one hook's call. Afterwards the list holds its effect.
 
-        If the call `validates`, perhaps, then only the hook's own flags are a reason to replay it.
+        At the end of an epoch hooks validate and write files, which a replay must not do. So
+        there, only a change of the data, the optimizer or the layers counts.
         """
         run, effects = self._run, []  # type: ignore[var-annotated]
         self._lasting = self.data_changes()
@@ -160,14 +164,14 @@ class Observer:
         numeric = any(type(data.first_mark(slot)) in (int, float) for slot in data.changed())
         rebuilt += ['the loader'] * (loader is not run.loader)
         others = ['the optimizer'] * (groups != self._groups())
-        others += self._absorb(before, hook_path if validates else '')
+        others += self._absorb(before, at_end)
         effects.append(Effect(rebuilt + others, not others and not numeric))
 
     def _groups(self) -> list[list[int]]:
         return [list(map(id, group['params'])) for optimizer in self._run.optimizers
                 for group in optimizer.param_groups]
 
-    def _absorb(self, before: Marks, flags_under: str) -> list[str]:
+    def _absorb(self, before: Marks, at_end: bool) -> list[str]:
         """What a replay will make again becomes the new starting point."""
         survey, now = self.survey, self.survey.marks()
         remade, flags = [], []
@@ -178,14 +182,17 @@ class Observer:
             try:
                 Encoder(survey).encode(value)
             except UnsaveableError:
-                remade.append((path, name))
+                if not at_end or path.startswith('model'):
+                    remade.append((path, name))
                 continue
             self.sticky.add((path, name))
-            if is_flag(before[path].get(name, GONE), value) and path.startswith(flags_under):
+            if is_flag(before[path].get(name, GONE), value) and not at_end:
                 self.derived.add((path, name))
                 flags.append((path, name))  # it may guard something that we cannot see
         if any(name.startswith(LAYER) for _, name in remade):
             survey.add_model()
         self.sticky.difference_update(remade)
         survey.settle(remade, sums=False)
-        return [f'{path}.{name}' for path, name in (*remade, *flags)]
+        # Opening last epoch's file again would empty it.
+        return [f'{path}.{name}' for path, name in (*remade, *flags) if path in survey.holders
+                and not isinstance(survey.holders[path].fields().get(name), io.IOBase)]
