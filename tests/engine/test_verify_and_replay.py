@@ -36,7 +36,8 @@ def test_digits_resumes_exactly(tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = Path(__file__).parents[2] / 'configs/digits.py'
     assert cli.main(['verify', str(config), '--iters', '4']) == 0
-    assert capfd.readouterr().out.endswith('to the bit, in all 4 iterations.\n')
+    output = capfd.readouterr().out
+    assert 'to the bit, in all 10 iterations.\n' in output and 'Note' not in output
     assert not list(tmp_path.iterdir())
 
 

@@ -11,11 +11,11 @@ from ...trials.profile import Surveyor
 from ...trials.replay.replayer import Replayer
 from ...trials.stand_in import TRIAL_HOOK
 from ...trials.trial import Plan
-from ...trials.verify.verifier import Verifier
 from ..registration import adapt
 from . import dumps, internals
 from .hook import EngineHook
 from .run import EngineRun
+from .verifier import EngineVerifier
 
 __all__ = ['DictAction']
 
@@ -44,7 +44,7 @@ def isolate(cfg: dict[str, Any], plan: Plan) -> None:
 
 
 def register(task: str) -> None:
-    hook = {'replay': EngineReplayer, 'verify': Verifier, 'profile': Surveyor}[task]
+    hook = {'replay': EngineReplayer, 'verify': EngineVerifier, 'profile': Surveyor}[task]
     HOOKS.register_module(TRIAL_HOOK, force=True, module=adapt(hook, EngineHook, __name__))
 
 

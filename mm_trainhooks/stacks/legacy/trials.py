@@ -7,12 +7,12 @@ from ...trials.profile import Surveyor
 from ...trials.replay.replayer import Replayer
 from ...trials.stand_in import TRIAL_HOOK
 from ...trials.trial import Plan
-from ...trials.verify.verifier import Verifier
 from ..registration import adapt
 from . import internals
 from .hook import LegacyHook
 from .parts import HOOKS, Config, DictAction
 from .run import LegacyRun
+from .verifier import LegacyVerifier
 
 __all__ = ['DictAction']
 
@@ -34,7 +34,7 @@ def isolate(cfg: dict[str, Any], plan: Plan) -> None:
 
 
 def register(task: str) -> None:
-    hook = {'replay': LegacyReplayer, 'verify': Verifier, 'profile': LegacySurveyor}[task]
+    hook = {'replay': LegacyReplayer, 'verify': LegacyVerifier, 'profile': LegacySurveyor}[task]
     HOOKS.register_module(TRIAL_HOOK, force=True, module=adapt(hook, LegacyHook, __name__))
 
 
