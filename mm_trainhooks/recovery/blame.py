@@ -50,7 +50,8 @@ def _owners(error: BaseException) -> list[Any]:
 def raising_hook(run: Run, error: BaseException) -> Any:
     """The project's own hook that raised in its turn, if one did."""
     hooks = {id(hook) for hook in run.hooks
-             if not isinstance(hook, Listener) and not type(hook).__module__.startswith(_STACKS)}
+             if not isinstance(hook, Listener) and not type(hook).__module__.startswith(_STACKS)
+             and not class_names(hook) & {'LoggerHook', 'CheckpointHook'}}
     return next((owner for owner in _owners(error) if id(owner) in hooks), None)
 
 

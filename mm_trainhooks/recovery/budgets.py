@@ -21,6 +21,15 @@ class RecoveryError(RuntimeError):
     """The run cannot get past this failure by itself, and is not to be started again as it is."""
 
 
+def _identity(incident: Incident) -> object:
+    """A sample that fails in every epoch, on one rank after another, counts once."""
+    if incident.kind != 'sample':
+        return id(incident)
+    # Many samples may share a file; but an index that is a dict may change with every draw.
+    numbered = all(isinstance(index, (int, str)) for index in incident.samples)
+    return repr(incident.samples if numbered else incident.files or incident.samples)
+
+
 @dataclass(frozen=True)
 class Budgets:
     max_samples: int
@@ -31,12 +40,9 @@ class Budgets:
         """Add incidents of one kind. If they are too many, the message with which the run ends."""
         kind = new[0].kind
         name = {'sample': 'max_samples', 'divergence': 'max_rollbacks'}.get(kind, 'max_steps')
-        # A file that fails in every epoch, on one rank after another, is one bad sample.
-        spent = {repr(each.files or each.samples) if kind == 'sample' else id(each)
-                 for each in (*ledger.in_force(incidents, kind), *new)}
-        known = kind == 'sample' and spent <= {
-            repr(each.files or each.samples) for each in ledger.in_force(incidents, kind)}
-        if known or len(spent) <= getattr(self, name):
+        before = set(map(_identity, ledger.in_force(incidents, kind)))
+        spent = before | set(map(_identity, new))
+        if spent == before or len(spent) <= getattr(self, name):
             incidents += new
             return None
         return stop(incidents, new[-1], f'{name}={getattr(self, name)} is used up',

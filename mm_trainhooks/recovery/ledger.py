@@ -125,11 +125,12 @@ def _incident(entry: Any) -> Incident:
                          'to lift the entry')
     if rank is not None and not str(rank).strip().isdecimal():
         raise ValueError(f'"rank" is {json.dumps(rank)}; give a whole number, or leave it out')
-    texts = {name: None if entry.get(name) is None else str(entry[name]).strip()
+    texts = {name: None if entry.get(name) is None else str(entry[name])
              for name in ('source', 'error', 'comment')}
     incident = Incident(kind, _spans(entry.get('iterations')), None if rank is None else int(rank),
                         _listed(entry.get('samples')), list(map(str, _listed(entry.get('files')))),
-                        texts['source'], texts['error'], action or '', texts['comment'])
+                        texts['source'] and texts['source'].strip(), texts['error'], action or '',
+                        texts['comment'])
     if kind == 'sample' and incident.in_force and not incident.samples:
         raise ValueError('"samples" is missing; give the dataset indices to replace')
     return incident
@@ -175,9 +176,14 @@ class Ledger:
         self.found = found
         self._latest = _text(found)
         self._warn = warn
+        # Asked in every step, while a bad sample adds an iteration in every epoch.
+        self._single = {first for each in found for first, last in each.iterations if first == last}
+        self._ranges = [span for each in found for span in each.iterations if span[0] < span[1]]
 
     def at(self, iteration: int, *kinds: str) -> list[Incident]:
-        return [each for each in in_force(self.found, *kinds) if each.covers(iteration)]
+        if iteration in self._single or any(low <= iteration <= high for low, high in self._ranges):
+            return [each for each in in_force(self.found, *kinds) if each.covers(iteration)]
+        return []
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[list[Incident]]:

@@ -47,7 +47,6 @@ class _Progress:
     failing_since: int = 0
     pending: int = 0  # iterations in the accumulation under way
     stride: int = 1  # the most that one has had
-    epoch: int = 0  # of the last update
 
     def note_failure(self, iteration: int) -> None:
         self.failing_since = self.failing_since if self.failures else iteration
@@ -142,9 +141,8 @@ class Recoverer(Referee, Listener):
             self._after_update(run, step)
 
     def _after_update(self, run: Run, step: Step) -> None:
-        progress, iteration = self._progress, step.position.iter + 1
-        opens_epoch = run.by_epoch and progress.epoch != step.position.epoch
-        progress.epoch = step.position.epoch
+        iteration = step.position.iter + 1
+        opens_epoch = run.by_epoch and step.position.inner_iter < self._progress.stride
         if self._save_soon:
             self._save_soon = False
             self._supervisor.agreed |= Request.SAVE

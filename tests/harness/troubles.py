@@ -45,7 +45,7 @@ class Net(toy.Net):
         losses = super().forward(x * float('nan') if due('nan') else x, y)
         if due('ruin'):  # a gradient that is finite, and far too large
             bias = self.head.bias
-            losses['loss_cls'] = losses['loss_cls'] + 1e5 * (bias - bias.detach())[0]
+            losses['loss_cls'] = losses['loss_cls'] - 1e5 * (bias - bias.detach())[0]
         if planned('late'):
             on = _runners[0].iter + 1 >= planned('late')[0]
             losses['loss_late'] = on * (20 + 0.01 * self.head.weight.square().sum())
