@@ -14,6 +14,7 @@ import os
 import sys
 import threading
 import time
+import types
 
 import torch
 import torch.distributed as dist
@@ -227,6 +228,8 @@ def _add_to_torch():
         manual_seed_all=_manual_seed_all,
         get_rng_state=lambda device=None: GENERATORS[_index(device)].get_state(),
         set_rng_state=lambda state, device=None: GENERATORS[_index(device)].set_state(state),
+        memory_allocated=lambda device=None: 1,
+        get_device_properties=lambda device: types.SimpleNamespace(total_memory=1 << 34),
         get_device_name=lambda device=None: 'Simulated', max_memory_allocated=lambda device=None: 1)
     return library  # its kernels last as long as it does
 
