@@ -33,7 +33,8 @@ test-zoo:
 # It installs nothing, since a GPU machine has its own torch, and often no network.
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "no GPU for torch")'
-	$(PYTHON) -m pytest -q -n 4 -m cuda; tests=$$?; $(PYTHON) -m benchmarks gpu && exit $$tests
+	$(PYTHON) -m pytest -q -n 4 -m cuda tests/unit tests/behaviour tests/engine; \
+	    tests=$$?; $(PYTHON) -m benchmarks gpu && exit $$tests
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks
