@@ -1,6 +1,7 @@
 """Each model is stopped by SIGTERM several times, and compared with a run that never stopped."""
 import math
 import re
+from pathlib import Path
 
 import pytest
 
