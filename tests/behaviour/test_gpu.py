@@ -171,6 +171,7 @@ def test_the_waits_for_the_device_that_hooks_add_to_a_step(tmp_path, config):
     added = waits(*quiet, CHECKER, dict(type='InformationWriter')) - stock
     # The writer reads both losses just before MMEngine does. On MMCV 1.x they are numbers already.
     assert added == {'gradient_norms.py': 10, **({'scalars.py': 20} if STACK == 'engine' else {})}
+    assert waits(dict(type='RecoveryHook')) - stock == {'gradient_norms.py': 10}
 
 
 def test_a_test_starts_its_device_in_a_process_of_its_own(gpu):
