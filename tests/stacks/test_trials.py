@@ -17,6 +17,7 @@ def test_a_pure_python_faster_rcnn_is_verified_profiled_and_replayed(det3d, tmp_
 def test_pointpillars_is_profiled_under_the_script_of_mmdet3d_1(legacy, tmp_path):
     config = legacy.project / 'pointpillars_mmcv1.py'
     output = legacy.run('-m', 'mm_trainhooks', 'profile', config, '--work-dir', tmp_path / 'run',
+                        '--cfg-options', 'data.workers_per_gpu=0', 'data.persistent_workers=False',
                         '--', legacy.python, legacy.tool('mmdet3d'), config, '--work-dir',
                         tmp_path / 'real')
     assert 'of each step' in output and 'aten::' in output
