@@ -69,6 +69,9 @@ class Switches:
         if rebuilt and run.by_epoch:  # otherwise each launch makes this one call anyway
             if digest(record['generators']) == digest(generator_states(gpu_or_none(run.device))):
                 record['generators'] = None
+            # SwAVHook clears a flag that training set, which in a new model is clear already.
+            record['must_repeat'] = bool(set(rebuilt) - {
+                f'{owner}.{name}' for owner, name in self._observer.derived if owner != path})
             self._note({**record, 'rebuilt': rebuilt}, replaces_only)
         return result
 
@@ -128,7 +131,8 @@ class Switches:
         self._add_groups(saved['groups'])
         remade = set(map(_moment, self._records))
         return [f'{path.split(".")[1]} did not repeat the switch that it made in epoch {epoch}'
-                for (epoch, _, path, _), record in own.items() if _moment(record) not in remade]
+                for (epoch, _, path, _), record in own.items()
+                if record['must_repeat'] and _moment(record) not in remade]
 
     def _replay_one(self, hook: Any, stage: str, position: Position,
                     record: dict[str, Any]) -> None:

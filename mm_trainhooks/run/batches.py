@@ -118,6 +118,9 @@ class CursorOrder(LoaderOrder):
     def move_to(self, loader: DataLoader) -> None:
         self.end(self._cursor.pass_number + 1)
         self.follow(loader)
+        # The hook has started an iterator. Dropping that closes InfiniteSampler's one generator.
+        if stock_samplers.endless(self._cursor.samplers):
+            stock_samplers.seek_endless(self._cursor.samplers, 0)
 
     def begin(self, loader: DataLoader, running: Iterator[Any] | None) -> None:
         """Nothing is opened before a batch is asked for."""
