@@ -13,3 +13,7 @@ def on_accelerator(device: torch.device) -> bool:
 
 def gpu_or_none(device: torch.device) -> torch.device | None:
     return device if on_accelerator(device) else None
+
+
+def gpu_name(device: torch.device) -> str | None:
+    return torch.cuda.get_device_name(device) if on_accelerator(device) else None

@@ -24,7 +24,7 @@ def test_state_follows_the_model_to_another_device(tmp_path, other):
     job = Job(tmp_path, device='gpu', net='harness.on_gpu.NetWithAttributes',
               drive=on_gpu.with_hook(on_gpu.LookaheadWithStateDict), **SHORT)
     job.launch(at={5: 'SIGTERM'}, expect=75)
-    job.launch(device=other)
+    assert ('moved from Simulated' in job.launch(device=other).log) == (other == 'cpu')
     assert job.iterations == list(range(12))
     if other != 'cpu':  # whose dropout draws other numbers
         assert_same(job)
