@@ -66,6 +66,7 @@ class Stamp:
     on_device: dict[str, list[int]] | None = None
     # 'apart' under the file's own key, 'in ranks', 'left out' of a stock file, or None.
     observed: str | None = None
+    gpu: str | None = None  # rank 0's, by name
 
     @classmethod
     def of(cls, meta: Any, path: object) -> Stamp | None:

@@ -5,6 +5,7 @@ import itertools
 from typing import Any, Iterable
 
 from ..base import units
+from ..base.devices import gpu_name
 from ..base.text import name_some
 from ..checkpoints import format, objects, rank_state
 from ..checkpoints.format import Line, Stamp
@@ -131,7 +132,7 @@ class Collector:
             writer, run.position, self.line, seeds.seed, seeds.steps_differ_by_rank,
             exact=run.shared(Settings).exact, by_epoch=run.by_epoch, max_epochs=run.max_epochs,
             max_iters=run.max_iters, base_rates=self.base_rates, geometry=self.geometry._asdict(),
-            passed_over=run.shared(Settings).rewind.passed_over,
+            gpu=gpu_name(run.device), passed_over=run.shared(Settings).rewind.passed_over,
             gradients_pending=run.gradients_pending, ranks=ranks, **more).stored()
 
     def collect(self, ended: str | None = None) -> Checkpoint | None:

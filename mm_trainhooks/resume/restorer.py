@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..base.devices import gpu_name
 from ..base.text import name_some
 from ..checkpoints import config_diff, format, rank_state
 from ..checkpoints.format import Stamp
@@ -254,6 +255,9 @@ class Restorer:
             self.inexact.append('the checkpoint was written without exact seeding')
         if self._collector.carrier and stamp.observed and INDEX not in self._parts:
             self.inexact.append('this file lacks what training changed in attributes')
+        gpu = gpu_name(self._run.device)
+        if stamp.gpu not in (None, gpu) and self._run.ranks.is_main:
+            self.inexact.append(f'the run has moved from {stamp.gpu} to {gpu or "the CPU"}')
         if stamp.gradients_pending:
             self.inexact.append('the checkpoint was written halfway through an accumulation')
         if stamp.writer == 'stock' and self._run.ranks.size > 1:
