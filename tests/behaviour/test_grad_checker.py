@@ -320,7 +320,8 @@ def test_sparse_and_half_precision_gradients():
 
 
 @pytest.mark.parametrize('name, value', [
-    ('interval', 0), ('interval', '5m'), ('on_nonfinite', 'ignore'), ('detect_anomaly', 'yes')])
+    ('interval', 0), ('interval', '5m'), ('on_nonfinite', 'ignore'),
+    ('detect_anomaly', 'often')])
 def test_bad_arguments(name, value):
     with pytest.raises(ValueError, match=f'{name}={value!r}'):
         mm_trainhooks.GradChecker(**{name: value})
