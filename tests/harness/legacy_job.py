@@ -1,5 +1,4 @@
 """The toy job on MMCV 1.x, put together in the order of mmdet's `train_detector`."""
-import collections
 import copy
 import functools
 import logging
@@ -19,6 +18,7 @@ from mmcv.runner import DistEvalHook, DistSamplerSeedHook, EvalHook, Hook, build
 from torch.utils.data import DataLoader
 
 import mm_trainhooks.legacy as ours
+from mm_trainhooks.base.patching import callers
 from mm_trainhooks.base.ranks import rank_and_size
 
 from . import toy
@@ -33,19 +33,12 @@ for module in (mmcv.runner.epoch_based_runner, mmcv.runner.iter_based_runner):
     module.time = types.SimpleNamespace(sleep=lambda seconds: None, time=time.time)
 
 
-_batches = collections.deque(maxlen=1)
-
-
-def _noting_batch(train_step):
-    def step(self, batch, *args, **kwargs):
-        _batches.append(batch)
-        return train_step(self, batch, *args, **kwargs)
-    return step
-
-
-# In mmcv 1.4.0 runners have no `data_batch`. We give them none, since the package must do without.
-for wrapper in (MMDataParallel, MMDistributedDataParallel) if mmcv.__version__ == '1.4.0' else ():
-    wrapper.train_step = _noting_batch(wrapper.train_step)
+def _batch_of(runner):
+    """mmcv 1.4.0 keeps it in a local. We add no `data_batch`: the package must do without."""
+    for frame in callers() if mmcv.__version__ == '1.4.0' else ():
+        if frame.f_code.co_name == 'train' and 'data_batch' in frame.f_locals:
+            return frame.f_locals['data_batch']
+    return runner.data_batch
 
 
 def _collate(samples, batch_size):
@@ -96,8 +89,7 @@ class Recorder(Hook):
         self.options, self.counter = options, counter
 
     def after_train_iter(self, runner):
-        batch = _batches[0] if _batches else runner.data_batch
-        toy.record_step(runner, batch, runner.inner_iter, runner.optimizer,
+        toy.record_step(runner, _batch_of(runner), runner.inner_iter, runner.optimizer,
                         runner.outputs['loss'].detach(), self.counter)
         toy.act(self.options, runner.iter + 1, runner)
 
