@@ -29,10 +29,11 @@ class RecoveryHook(Listener):
         self.max_steps = arguments.whole_number('max_steps', max_steps, least=0)
         self.max_rollbacks = arguments.whole_number('max_rollbacks', max_rollbacks, least=0)
         factor = arguments.unquoted(spike)
-        if factor is not None and not (isinstance(factor, numbers.Real) and 1 < factor < math.inf):
+        if factor is not None and not (
+                isinstance(factor, numbers.Real) and 1 < float(factor) < math.inf):
             raise ValueError(f'spike={spike!r} is not allowed; give a number above 1, such as 4.0, '
                              'or None without quotes')
-        self.spike = factor and float(factor)
+        self.spike = None if factor is None else float(factor)
         self._recoverer: Recoverer | None = None
 
     def on_setup(self, run: Run) -> None:

@@ -23,7 +23,8 @@ def arrange(run: Run, reason: str) -> dict[str, Any]:
     starter, supervisor = _starter(), run.shared(Supervisor)
     if starter is None:
         latest = supervisor.saver.latest
-        fields.update(supervisor.link.requeue(latest and str(latest), 0))  # the budgets bound it
+        # No count of launches without progress: the budgets bound these.
+        fields.update(supervisor.link.requeue(None if latest is None else str(latest), 0))
     tell(run, f'RecoveryHook ends this launch: {reason}. ' + (
         f'{starter} starts the next.' if starter else
         'The requeued job goes on.' if fields.get('requeued') else
