@@ -22,7 +22,7 @@ from .growth import Readings, Trend
 
 # Readings come at a fiftieth of the launch's age, within these bounds.
 _LEAST_SECONDS, _MOST_SECONDS = 0.5, 30.0
-_PATIENCE_SECONDS = 1
+_MOST_OF_A_CPU = 0.05  # large workers are slow to read, and can map no memory meanwhile
 _WARN_AGAIN_AT = 0.25  # of the time that was left
 _ADVICE = {
     'trainer': 'Look for a list or a hook that keeps losses, outputs or batches.',
@@ -57,19 +57,13 @@ class MemoryWatch(Listener):
 
     def on_step_end(self, run: Run, step: Step) -> None:
         now = time.monotonic()
-        if now < self._due:
+        if now < self._due or (self._reader is not None and self._reader.is_alive()):
             return
         self._began = self._began or now
         self._due = now + min(max((now - self._began) / 50, _LEAST_SECONDS), _MOST_SECONDS)
-        if self._reader_is_done():
-            self._reader = threading.Thread(target=self._read, args=(self._moment(run, now),),
-                                            name='mm_trainhooks-memory', daemon=True)
-            self._reader.start()
-
-    def _reader_is_done(self) -> bool:
-        if self._reader is not None:
-            self._reader.join(_PATIENCE_SECONDS)
-        return self._reader is None or not self._reader.is_alive()
+        self._reader = threading.Thread(target=self._read, args=(self._moment(run, now),),
+                                        name='mm_trainhooks-memory', daemon=True)
+        self._reader.start()
 
     def _moment(self, run: Run, now: float) -> _Moment:
         device = None
@@ -88,6 +82,7 @@ class MemoryWatch(Listener):
         held = {'trainer': memory.held()}
         workers = {pid: memory.private(pid) for pid in moment.workers}
         room = memory.room()
+        self._due = max(self._due, moment.time + time.thread_time() / _MOST_OF_A_CPU)
         if room is None:
             return
         if moment.device is not None:
@@ -136,7 +131,8 @@ class MemoryWatch(Listener):
             self._run.warn(describe(warning))
 
     def on_close(self, run: Run) -> None:
-        self._reader_is_done()
+        if self._reader is not None:
+            self._reader.join(1)
 
 
 def describe(warning: dict[str, Any]) -> str:

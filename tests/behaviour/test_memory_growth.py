@@ -1,8 +1,12 @@
+import math
 import random
 import re
+import threading
+import types
 
 import numpy as np
 import pytest
+import torch
 
 from harness import Job, toy
 from mm_trainhooks import cli
@@ -33,10 +37,18 @@ class LeakingNet(toy.Net):
         return super().forward(x, y)
 
 
+class AwaitedThread(threading.Thread):
+    def start(self):
+        super().start()
+        self.join()
+
+
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Memory is read at every step, and a leak counts from 32 MiB."""
     monkeypatch.setattr(memory_watch, '_MOST_SECONDS', 0)
+    monkeypatch.setattr(memory_watch, '_MOST_OF_A_CPU', math.inf)
+    monkeypatch.setattr(memory_watch, 'threading', types.SimpleNamespace(Thread=AwaitedThread))
     monkeypatch.setattr(growth, 'LEAST_GROWTH', 32 * MIB)
     for kind in (LeakingSamples, LeakingNet):
         monkeypatch.setattr(toy, kind.__name__, kind, raising=False)
@@ -67,6 +79,19 @@ def test_a_leak_in_a_worker_is_found(run):
     assert 'the trainer (process' not in launch.log
     sizes = [point['sums']['memory_workers'][0] for point in History(job.work_dir).points[3:]]
     assert sizes[-1] - sizes[0] > 80 * MIB
+
+
+def test_a_leak_on_the_device_is_found(run, gpu):
+    def keep(runner):
+        _kept.append(torch.empty(MIB, device=gpu))
+
+    def count_what_is_kept():
+        if gpu != 'cuda':  # the simulated device has no allocator to ask
+            torch.cuda.memory_allocated = lambda device=None: 4 * MIB * len(_kept)
+
+    job, launch = run(device=gpu, before=count_what_is_kept, at=dict.fromkeys(range(36), keep))
+    assert f'The memory of {gpu}:0 keeps growing' in launch.log
+    assert History(job.work_dir).points[-1]['sums']['memory_device'][0] > 100 * MIB
 
 
 def test_a_flat_run_raises_no_alarm(run):

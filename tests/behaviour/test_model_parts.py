@@ -46,6 +46,14 @@ def test_a_delay_is_blamed_on_its_part(tmp_path, monkeypatch, delay, checkpoint,
     job.assert_same_as_uninterrupted(hooks=[], env={'TOY_CHECKPOINT': checkpoint})
 
 
+def test_on_a_device_parts_are_timed_by_its_events(tmp_path, gpu):
+    job = detector(tmp_path, 'neck backward', device=gpu)
+    job.launch()
+    neck = rows(job)['net.neck']
+    assert neck['backward'] >= delays.SECONDS and neck['forward'] > 0
+    assert gpu != 'cuda' or neck['memory'] > 0
+
+
 def test_memory_is_what_forward_keeps_so_checkpointing_shows(tmp_path, capsys):
     kept = {}
     for checkpoint in ('', 'reentrant'):
