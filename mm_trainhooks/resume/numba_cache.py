@@ -52,6 +52,8 @@ class NumbaCache(Listener):
         """A hook may have replaced the loader."""
         if self._folder is None:
             return
+        from ..data.compiled import store
+        store.prepare_for_forks(self._folder)
         loaders = [each for each in (run.loader, *run.val_loaders) if isinstance(each, DataLoader)]
         for loader in loaders:
             if loader not in self._loaders:

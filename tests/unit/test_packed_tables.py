@@ -113,6 +113,11 @@ def test_tables_of_tables_and_of_datasets_are_packed_one_level_down():
     assert is_packed(holder.scenes[1]) and all(is_packed(part.infos) for part in holder.parts)
 
 
+def test_a_short_list_of_big_records_is_packed():
+    samples = [{'boxes': [f'{row}/{box:032}' for box in range(100)]} for row in range(50)]
+    assert is_packed(shared(samples=samples)[0].samples)
+
+
 def test_what_stays_as_it_is():
     common, held = np.zeros(10**4), list(range(COUNT))
     tables = dict(tensors=[torch.zeros(1)] * COUNT, functions=[{'f': lambda: 0}] * COUNT,

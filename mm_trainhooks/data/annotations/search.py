@@ -16,6 +16,7 @@ from .tables import Packed
 LEAST_RECORDS = 256
 _LEAST_BYTES = 1 << 20
 _SAMPLE = 16
+_HEAVY_BYTES = 128 << 10
 _LARGEST_RECORD = 256 << 10  # each read unpickles a whole one
 _MOST_IN_COMMON = 4 << 10  # bytes that records share, and of which each would get a copy
 _TABLES = (list, dict, defaultdict, OrderedDict)
@@ -39,6 +40,17 @@ def _is_large(value: Any) -> bool:
         return (value.dtype == np.uint8 and value.ndim == 1 and value.size >= _LEAST_BYTES
                 and value.flags.c_contiguous and value.flags.owndata)
     return type(value) in _TABLES and len(value) >= LEAST_RECORDS
+
+
+def _is_heavy(value: Any) -> bool:
+    """A short list of big records. Their strings lie among other tables', and pin that memory."""
+    if (type(value) is not list or len(value) < _SAMPLE or type(value[0]) is not dict
+            or any(map(_is_large, value[0].values()))):
+        return False
+    try:
+        return pickled_size(value[:1]) * len(value) >= _HEAVY_BYTES
+    except UnpackableError:
+        return False
 
 
 def _is_packed_whole(found: Found) -> bool:
@@ -84,7 +96,7 @@ def find(datasets: Iterable[Any]) -> list[Found]:
         for holder, key, value, name in _inside(*queue.popleft()):
             if id(value) not in seen:
                 seen.add(id(value))
-                found = Found(name, value) if _is_large(value) else None
+                found = Found(name, value) if _is_large(value) or _is_heavy(value) else None
                 whole = found is not None and _is_packed_whole(found)
                 if found is not None and (whole or found.problem):
                     tables[id(value)] = found

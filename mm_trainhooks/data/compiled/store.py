@@ -17,7 +17,7 @@ from numba.core import serialize, sigutils
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import CPUDispatcher
+from numba.core.registry import CPUDispatcher, cpu_target
 
 from ...base import files
 from . import fingerprint
@@ -90,6 +90,14 @@ def turn_on(folder: Path) -> None:
                 function._cache = own
 
     CPUDispatcher.compile = compile
+
+
+def prepare_for_forks(folder: Path) -> None:
+    """Setting numba up takes longer than loading the code, and forked workers can inherit it."""
+    if os.path.isdir(folder):  # or the run has compiled nothing so far, and may never
+        with global_compiler_lock:
+            cpu_target.typing_context.refresh()
+            cpu_target.target_context.refresh()
 
 
 def turn_off() -> None:

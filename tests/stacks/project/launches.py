@@ -1,0 +1,74 @@
+"""python launches.py JSON: runs mmdet3d's tools/train.py several times, and imports it only once.
+
+JSON lists the launches, each with `arguments` and `env`. A launch is forked, into a session of its
+own, and adds a line to `steps.jsonl` in its work dir for each step, if it has the hook `NoteSteps`.
+Each function that numba compiles, in any process, adds its name to the file $COMPILED.
+"""
+import json
+import multiprocessing
+import os
+import runpy
+import sys
+import time
+from pathlib import Path
+
+import mmdet3d.apis
+import mmdet3d.datasets
+import mmdet3d.models
+from numba.core import event
+from shims import HOOKS, Hook
+
+from mm_trainhooks.base import contents
+
+
+def _cpu_seconds():
+    """Of the trainer, and of the workers that it has now."""
+    ticks = sum(int(field) for child in multiprocessing.active_children() for field in Path(
+        f'/proc/{child.pid}/stat').read_text().rpartition(')')[2].split()[11:13])
+    return time.process_time(), ticks / os.sysconf('SC_CLK_TCK')
+
+
+@HOOKS.register_module()
+class NoteSteps(Hook):
+    """`wait` and `cpu` are what lay between the step before, or before_run, and this one."""
+
+    def before_run(self, runner):
+        self.since = time.monotonic(), time.process_time()
+
+    def before_train_iter(self, runner, **arguments):
+        trainer, workers = _cpu_seconds()
+        line = dict(iter=runner.iter, epoch=runner.epoch, wait=time.monotonic() - self.since[0],
+                    cpu=trainer - self.since[1] + workers,
+                    batch=contents.digest(arguments.get('data_batch') or runner.data_batch))
+        with open(Path(runner.work_dir, 'steps.jsonl'), 'a') as file:
+            print(json.dumps(line), file=file)
+
+    def after_train_iter(self, runner, **_):
+        self.before_run(runner)
+
+
+class _NoteCompiling(event.Listener):
+    def on_start(self, event):
+        with open(os.environ.get('COMPILED', os.devnull), 'a') as file:
+            print(event.data['dispatcher'].py_func.__module__, event.data['dispatcher'].__name__,
+                  file=file)
+
+    def on_end(self, event):
+        pass
+
+
+def _train(arguments, env):
+    os.setsid()
+    os.environ.update(env)
+    sys.argv = [str(Path(mmdet3d.__file__).parent / '.mim/tools/train.py'), *arguments]
+    runpy.run_path(sys.argv[0], run_name='__main__')
+
+
+if __name__ == '__main__':
+    event.register('numba:compile', _NoteCompiling())
+    for launch in json.loads(sys.argv[1]):
+        process = multiprocessing.get_context('fork').Process(target=_train, kwargs=launch)
+        process.start()
+        process.join()
+        if process.exitcode != (75 if 'STOP_AT' in launch['env'] else 0):
+            sys.exit(f'exit {process.exitcode} from {launch}')
