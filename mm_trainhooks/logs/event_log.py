@@ -39,6 +39,11 @@ class EventLog(Journal):
         writer.log_dir, writer.filename_suffix = str(self.path), self.suffix
 
 
+def is_torchs(writer: Any) -> bool:
+    """A project's own hook may use tensorboardX, whose writer has other attributes."""
+    return any(kind.__module__.startswith('torch.') for kind in type(writer).__mro__)
+
+
 def close_writer(writer: Any) -> Path | None:
     """It opens another file when next used. Returns the one that it had, unless that is ours."""
     name = internals.event_file(writer)

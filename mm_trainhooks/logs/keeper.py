@@ -18,7 +18,7 @@ from ..run.events import Listener
 from ..run.protocol import Run
 from ..run.state import Checkpoint
 from .courier import Courier, cut_exit_short
-from .event_log import EVENT_FILES, EventLog, close_writer, event_rows
+from .event_log import EVENT_FILES, EventLog, close_writer, event_rows, is_torchs
 from .journal import Journal, Moment, Row, begun_at, join
 from .json_log import JsonLog, json_rows
 from .records import Record, Records
@@ -148,6 +148,10 @@ class LogKeeper(Listener, ABC):
 
     def keep_events(self, log: str, writer: Any, folder: Path, stock_pattern: str) -> None:
         """Point a `SummaryWriter` at `folder`, or one below it if that holds another run."""
+        if not is_torchs(writer):
+            self.run.warn(f'A {type(writer).__module__} writer is not known, so its TensorBoard '
+                          'run may show steps twice after a kill.')
+            return
         begun = close_writer(writer)
         path = self._place(log, folder, lambda path: any(
             file != begun for file in path.absolute().glob(EVENT_FILES)), folder.joinpath)

@@ -8,7 +8,7 @@ import time
 import pytest
 import torch.utils.tensorboard  # noqa: F401 - once, and not in each job
 
-from harness import STACK, Job
+from harness import STACK, Job, troubles
 from harness.curves import json_logs, json_path, logging_to, rows, tensorboard_runs
 
 KILLED = -9
@@ -61,7 +61,7 @@ def test_twenty_random_kills_and_stops_leave_the_curves_of_one_launch(tmp_path, 
     assert len(rows(json_path(job.work_dir))) == 72 // 3 + 6 + (STACK == 'legacy')
 
 
-def test_a_kill_before_any_checkpoint_a_torn_row_and_a_rollback(tmp_path):
+def test_a_kill_before_any_checkpoint_a_torn_row_and_lost_checkpoints(tmp_path):
     job = job_in(tmp_path, keep=9, stock_checkpoints=None)
     job.launch(at={5: 'SIGKILL'}, expect=KILLED)
     job.launch(at={27: 'SIGTERM'}, expect=75)
@@ -74,6 +74,14 @@ def test_a_kill_before_any_checkpoint_a_torn_row_and_a_rollback(tmp_path):
     job.launch()
     assert_whole(job, straight=job.uninterrupted(stock_checkpoints=None))
     assert len(json_logs(job.work_dir)) == len(tensorboard_runs(job.work_dir)) == 1
+
+
+def test_a_rollback_leaves_the_curves_of_one_launch_with_its_ledger(tmp_path):
+    job = troubles.troubled(tmp_path, dict(nan=range(14, 26)), config=logging_to(tensorboard={}))
+    troubles.finish(job)
+    assert troubles.incidents(job)[-1][2] == 'rolled back'
+    assert_whole(job, straight=troubles.assert_reproduced(job))
+    assert len(json_logs(job.work_dir)) == 1
 
 
 def test_a_log_that_was_edited_is_cut_by_its_steps(tmp_path):

@@ -1,6 +1,7 @@
 """The real MLflow and W&B clients, kept on this machine: a file store, and offline mode."""
 import json
 import os
+import signal
 import struct
 from pathlib import Path
 
@@ -51,3 +52,12 @@ def hang_mlflow(runner):
     path = Path(runner.work_dir).parent / 'store' / info.experiment_id / info.run_id / 'meta.yaml'
     os.mkfifo(path.with_name('pipe'))
     os.replace(path.with_name('pipe'), path)
+
+
+def hang_wandb(runner):
+    """Freezes the process that this job's W&B client has started, and notes its id."""
+    children = [pid for path in Path('/proc/self/task').glob('*/children')
+                for pid in path.read_text().split()]
+    core, = (pid for pid in children if 'wandb-core' in Path(f'/proc/{pid}/comm').read_text())
+    Path(runner.work_dir, 'frozen').write_text(core)
+    os.kill(int(core), signal.SIGSTOP)

@@ -1,11 +1,16 @@
+import contextlib
 import importlib
+import os
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 
 from harness import STACK, Job
 from harness.curves import json_path, logging_to, rows
-from harness.trackers import wandb_records, wandb_rows
+from harness.trackers import hang_wandb, wandb_records, wandb_rows
 
 pytestmark = pytest.mark.slow  # each launch starts W&B's own process
 LOSS, SCORE = ('loss', 'toy/accuracy') if STACK == 'engine' else ('train/loss', 'val/accuracy')
@@ -66,3 +71,17 @@ def test_the_users_id_and_resume_mode_win(tmp_path):
     launches.add(job_in(tmp_path, id='theirs'), at={6: 'SIGTERM'}, expect=75)
     launches.add(job_in(tmp_path, resume='never'))
     assert launches.ids[1] == 'theirs' and len(set(launches.ids)) == 3
+
+
+def test_a_client_that_hangs_holds_up_neither_training_nor_the_exit(tmp_path):
+    job, log = job_in(tmp_path), tmp_path / 'output'
+    try:
+        with open(log, 'w') as output:  # a pipe would stay open in the frozen process
+            done = subprocess.run([sys.executable, *job.command(at={2: hang_wandb, 14: 'SIGTERM'})],
+                                  stdout=output, stderr=output, timeout=300)
+    finally:
+        with contextlib.suppress(OSError):
+            os.kill(int((job.work_dir / 'frozen').read_text()), signal.SIGKILL)
+    assert done.returncode == 75, log.read_text()
+    assert 'Leaving without W&B, which did not finish within 5 s' in log.read_text()
+    assert job.checkpoints[-1].name.startswith('iter_0000000014')
