@@ -5,17 +5,9 @@ Registries build such names, but not all code asks one: `type='mmcv.ops.RoIAlign
 from __future__ import annotations
 
 import importlib
-from typing import Any, Callable
+from typing import Any
 
 from mmengine.config.lazy import LazyObject
-
-
-def _mapped(value: Any, change: Callable[[Any, str], Any], key: Any = None) -> Any:
-    if isinstance(value, dict):
-        return {name: _mapped(item, change, name) for name, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return type(value)(_mapped(item, change) for item in value)
-    return change(key, value) if isinstance(value, str) else value
 
 
 def _names_a_class(text: Any) -> bool:
@@ -28,20 +20,15 @@ def _names_a_class(text: Any) -> bool:
         return False
 
 
+def _revived(value: Any, key: Any = None) -> Any:
+    if isinstance(value, dict):
+        return {name: _revived(item, name) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(_revived, value))
+    # Under any other key, a dotted name may have been a string all along.
+    return LazyObject(*value.rsplit('.', 1)) if key == 'type' and _names_a_class(value) else value
+
+
 def with_classes(cfg: dict[str, Any]) -> dict[str, Any]:
     """Any config but such a dump comes back as it is."""
-    if not _names_a_class((cfg.get('model') or {}).get('type')):
-        return cfg
-    packages = {'torch'}  # so that a file's name, such as 'train.json', imports nothing
-
-    def note(key: Any, text: str) -> None:
-        if key == 'type':
-            packages.add(text.partition('.')[0])
-
-    def revive(key: Any, text: str) -> Any:
-        if key is not None and text.partition('.')[0] in packages and _names_a_class(text):
-            return LazyObject(*text.rsplit('.', 1))
-        return text
-
-    _mapped(cfg, note)
-    return _mapped(cfg, revive)
+    return _revived(cfg) if _names_a_class((cfg.get('model') or {}).get('type')) else cfg
