@@ -13,7 +13,8 @@ T = TypeVar('T')
 STACK_PACKAGES = {'mmengine', 'mmcv', 'mm_trainhooks'}
 
 # What an attribute may point to, and that holds no state of its owner.
-MACHINERY = {'Runner', 'BaseRunner', 'BaseLoop', 'Optimizer', 'BaseOptimWrapper', 'OptimWrapper',
+MACHINERY = {'Packed', 'SharedBytes',  # our stand-ins for annotations, which never change
+             'Runner', 'BaseRunner', 'BaseLoop', 'Optimizer', 'BaseOptimWrapper', 'OptimWrapper',
              '_ParamScheduler', '_LRScheduler', 'LRScheduler', 'GradScaler', 'ManagerMixin',
              'Evaluator', 'Config', 'Registry', 'FileClient', 'SummaryWriter', 'RemovableHandle',
              'ProcessGroup', 'Stream', 'Event'}
