@@ -11,7 +11,7 @@ import torch
 from ...base import attributes
 from ...base.attributes import ATOMS
 from ...base.contents import checksum, leaves
-from ...base.patching import has_state
+from ...base.patching import has_state, patched_names
 from ...data.pipelines import transforms
 from ...run.protocol import Run
 from .holders import GONE, LAYER
@@ -140,7 +140,7 @@ class Observer:
         for path, name in self._data.changed() if self._data else ():
             holder = self._data.holders[path]  # type: ignore[union-attr]
             value = holder.fields().get(name)
-            if all(type(item) in ATOMS for item in (
+            if name not in patched_names(holder.instance) and all(type(item) in ATOMS for item in (
                     value if isinstance(value, (list, tuple)) else [value])):
                 names.append(holder.label(name))
         return list(dict.fromkeys([*self._lasting, *names]))
