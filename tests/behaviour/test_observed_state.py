@@ -139,3 +139,11 @@ def test_generators_that_transforms_own_are_seeded_for_each_sample(tmp_path):
 def test_a_mixer_is_warned_of_only_if_it_uses_its_cache(tmp_path, env, warned):
     job = Job(tmp_path, dataset='harness.stateful.CachedOnRequest', epochs=1, env=env)
     assert ('Shift mixes in samples' in job.launch().log) == warned
+
+
+def test_a_dataset_that_is_told_the_epoch_raises_no_alarm(tmp_path):
+    def tell(runner):
+        stateful.loader_of(runner).dataset.epoch = runner.epoch
+
+    job = Job(tmp_path, workers=1, epochs=2, validate=False, at={1: tell, 13: tell})
+    assert 'Not bit-exact' not in job.launch().log

@@ -134,12 +134,16 @@ class Observer:
 
     def data_changes(self) -> list[str]:
         """Since the last epoch began. Without workers, transforms also change by themselves."""
+        counts = {'epoch': self._run.position.epoch, 'iter': self._run.position.iter}
         pipeline = self._pipelines.get(self._run.loader)
         names = ['the loader'] if pipeline is None else (
             ['the pipeline'] * (pipeline != self._pipeline()))
         for path, name in self._data.changed() if self._data else ():
             holder = self._data.holders[path]  # type: ignore[union-attr]
             value = holder.fields().get(name)
+            if type(value) is int and any(
+                    word in name and abs(value - count) <= 1 for word, count in counts.items()):
+                continue  # it is told the position, in a resumed launch as in any
             if name not in patched_names(holder.instance) and all(type(item) in ATOMS for item in (
                     value if isinstance(value, (list, tuple)) else [value])):
                 names.append(holder.label(name))
