@@ -12,6 +12,7 @@ import torch.distributed as dist
 from harness import STACK, Job, toy
 from harness.actions import signal_the_agent, suspend_the_first_attempt
 from harness.jobs import free_port, wait_for
+from harness.troubles import incidents, troubled
 from mm_trainhooks.base import forking
 from mm_trainhooks.base.ranks import Ranks
 
@@ -119,7 +120,7 @@ def torchrun(job, *flags, **changes):
             env={**os.environ, 'TORCH_DISABLE_SHARE_RDZV_TCP_STORE': '1'}, text=True,
             stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True) as agent:
         try:
-            output = agent.communicate(timeout=120)[0]
+            output = agent.communicate(timeout=300)[0]
         finally:
             agent.terminate()
     return agent.returncode, output
@@ -134,6 +135,15 @@ def test_torchrun_forwards_sigterm_and_restarts(tmp_path):
     assert code == 0, output
     assert job.status['launches'] == 3
     job.assert_same_as_uninterrupted()
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_two_ranks_past_a_step(tmp_path):
+    job = troubled(tmp_path, dict(raises=[7]), ranks=2, epochs=2)
+    code, output = torchrun(job, '--max_restarts=1')
+    assert code == 0, output[-6000:]
+    assert incidents(job) == [('step', [(7, 7)], 'passed over')]
+    assert (job.status['state'], job.status['launches']) == ('finished', 2)
 
 
 def test_nothing_is_forked_until_gloos_threads_have_been_seen_at_rest(tmp_path):
