@@ -169,7 +169,7 @@ def test_an_evaluation_is_left_alone(tmp_path):
         print('evaluated at', runner.iter)
 
     job = Launched(tmp_path, epochs=1, stock_checkpoints=None,
-                   workflow=[('train', 1), ('val', 1)])
+                   workflow=[('train', 1), ('val', 1)], config=dict(log_config=None))
     job.launch(hooks=[dict(type='AutoResumeHook')])
     resume = {} if STACK == 'engine' else dict(resume=True)
     assert 'no runner took the hooks' in job.run(dict(drive=evaluate, **resume))
