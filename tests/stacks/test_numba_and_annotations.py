@@ -11,7 +11,7 @@ MORE = [dict(type='mm_trainhooks.ShareAnnotationsHook'), dict(type='mm_trainhook
 
 @pytest.mark.parametrize('name, flavour, base, flags, table', [
     ('det3d', 'modern', 'pointpillars.py', ['--cfg-options', 'train_dataloader.num_workers=1'],
-     'sample_indices'),
+     'data_bytes'),
     ('legacy', 'legacy', 'pointpillars_mmcv1.py',
      ['--no-validate', '--seed', '0', '--cfg-options', 'data.workers_per_gpu=1'], 'data_infos')])
 def test_batches_and_weights_stay_the_same(stack, tmp_path, name, flavour, base, flags, table):

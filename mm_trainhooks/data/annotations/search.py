@@ -9,6 +9,7 @@ from typing import Any, Iterable, Iterator
 
 import numpy as np
 
+from ...base import known_classes as known
 from ...base.patching import class_names
 from .packing import UnpackableError, pickled_size, records_of
 from .tables import Packed
@@ -83,7 +84,8 @@ def _inside(value: Any, name: str) -> Iterator[tuple[Any, Any, Any, str]]:
     elif not class_names(value) & _MACHINERY:
         fields = getattr(value, '__dict__', None)
         for key, item in fields.items() if type(fields) is dict else ():
-            if not issubclass(type(item), _LEAVES):
+            # A resume puts its own list in the place of the indices that a dataset has drawn.
+            if not issubclass(type(item), _LEAVES) and key != known.DRAWN_WHEN_BUILT:
                 yield fields, key, item, f'{name}.{key}'
 
 
