@@ -174,7 +174,8 @@ class Attempt:
     def _clear_leftovers(self) -> None:
         for number, seconds in ((0, WIND_DOWN_SECONDS), (signal.SIGTERM, _LEFTOVER_SECONDS),
                                 (signal.SIGKILL, _LEFTOVER_SECONDS)):
-            deadline, told = time.monotonic() + seconds, set()
+            deadline = time.monotonic() + seconds
+            told: set[Process] = set()
             while time.monotonic() < deadline:
                 left = set(processes.descendants(self._strangers))
                 processes.reap()

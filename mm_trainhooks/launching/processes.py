@@ -79,7 +79,7 @@ def descendants(strangers: Iterable[Process] = ()) -> list[Process]:
 
 def start(words: Sequence[str], env: dict[str, str]) -> int:
     """In our process group, so that the terminal stays the command's."""
-    return os.posix_spawnp(words[0], words, env, setsigmask=(),
+    return os.posix_spawnp(words[0], list(words), env, setsigmask=(),
                            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))  # Python ignores these
 
 

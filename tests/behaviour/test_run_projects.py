@@ -89,7 +89,9 @@ def test_a_vendored_mmcv_on_two_ranks_is_stopped_killed_and_hung(shell):
     shell(*command('work'), expect=75, term_when=shell.cue(3, 'wait'))
     shell.cue(10, 'kill')
     shell.cue(15, 'hang')
-    assert shell(*command('work')).count('starting the command again') == 2
+    causes = [line for line in shell(*command('work')).splitlines()
+              if 'starting the command again' in line]
+    assert len(causes) >= 2 and 'no progress for 8s' in causes[-1]
     assert shell.weights('work') == shell.weights('straight')
 
 
