@@ -75,8 +75,9 @@ class MemoryWatch(Listener):
         if run.by_epoch and not run.loader.persistent_workers:
             worker_steps = len(run.loader) - run.position.inner_iter
         pace = self._clock.seconds_left(1) or 0
-        return _Moment(now, [child.pid for child in multiprocessing.active_children() if child.pid],
-                       device, steps * pace, worker_steps * pace)
+        workers = [child.pid for child in multiprocessing.active_children()
+                   if child.pid and not child.name.startswith('mm_trainhooks')]
+        return _Moment(now, workers, device, steps * pace, worker_steps * pace)
 
     def _read(self, moment: _Moment) -> None:
         held = {'trainer': memory.held()}

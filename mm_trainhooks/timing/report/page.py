@@ -46,7 +46,7 @@ th{text-align:left;color:var(--dim);font-weight:400}
 .bars{table-layout:fixed}.bars td{white-space:nowrap;overflow:hidden;text-overflow:ellipsis}
 .bars td:first-child{width:44%}.bars td:last-child{width:68px}
 .ranks td:first-child{width:30%}
-.parts td{white-space:nowrap}.parts td:first-child{max-width:0;width:46%;overflow:hidden;
+.parts td{white-space:nowrap}.parts td:first-child{max-width:0;width:48%;overflow:hidden;
 text-overflow:ellipsis}.parts td:nth-child(2){width:20%}.parts .stack{height:13px;margin:0}
 .key{display:inline-block;width:10px;height:10px;border-radius:2px;margin-right:8px}
 svg{width:100%;display:block}text{fill:var(--dim);font-size:11px}.grid{stroke:var(--rule)}
@@ -102,10 +102,10 @@ def _over_time(history: History, incidents: Sequence[tuple[int, int, str]]) -> l
     stops += [Stop(first, label, last) for first, last, label in incidents]
     return [
         _section('Phases', note, charts.layers('Phases', points, _STEP_COLORS, stops)),
+        _section('Memory', note, _memory(points, stops)),
         _section('Loss', note, charts.curve('Loss', points, 'total_loss', stops)),
         _section('Gradient norm', note, charts.curve('Gradient norm', points, 'grad_norm', stops)
-                 or '<small>Add <code>GradChecker</code> to record it.</small>'),
-        _section('Memory', note, _memory(points, stops))]
+                 or '<small>Add <code>GradChecker</code> to record it.</small>')]
 
 
 def _key(color: str) -> str:
