@@ -7,6 +7,7 @@ from typing import Any, Callable
 from ..base.attributes import ATOMS, fields_of, is_the_stacks, put_field, set_by_the_stack
 from ..base.contents import digest
 from ..base.devices import gpu_or_none
+from ..data.pipelines import transforms
 from ..data.seeding import generator_states, restore_generators
 from ..run.events import Position
 from ..run.protocol import Run
@@ -72,8 +73,14 @@ class Switches:
             # SwAVHook clears a flag that training set, which in a new model is clear already.
             record['must_repeat'] = bool(set(rebuilt) - {
                 f'{owner}.{name}' for owner, name in self._observer.derived if owner != path})
+            if all(name.startswith('data.dataset.pipeline') for name in rebuilt):
+                record['pipeline'] = self._pipeline()
             self._note({**record, 'rebuilt': rebuilt}, replaces_only)
         return result
+
+    def _pipeline(self) -> str:
+        return digest([(each.__class__.__name__, _atoms(each))
+                       for each in transforms(self._run.loader.dataset)])
 
     def _note(self, record: dict[str, Any], replaces_only: bool) -> None:
         def is_outdated(old: dict[str, Any]) -> bool:
@@ -126,6 +133,10 @@ class Switches:
             if moment not in made:
                 self._replay_one(hooks[path], END if at_end else BEGIN,
                                  Position(iteration, epoch), own.get(moment, {}))
+                # mmpretrain's SwitchRecipeHook catches up by itself, in before_train.
+                if moment not in map(_moment, self._records) and (
+                        own.get(moment, {}).get('pipeline') == self._pipeline()):
+                    self._records.append(own[moment])
             if epoch == position.epoch and not at_end:
                 self._made_for_this_epoch.add(path)
         self._add_groups(saved['groups'])

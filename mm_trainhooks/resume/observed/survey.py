@@ -237,12 +237,15 @@ class Survey:
         return type(container), tuple(map(functools.partial(self._mark, depth=depth + 1), items))
 
     def _discover(self, value: Any, holds_state: bool) -> None:
-        if self._discovering is None or value is None or self.name_of(value) is not None:
+        if self._discovering is None or value is None:
             return
         holder, attribute = self._discovering
         name = f'{holder.path}.{attribute}' + (f'#{self._count}' if self._count else '')
         self._count += 1
-        if holds_state and holder.depth < _DEEPEST:
+        if self.name_of(value) is not None:
+            # Another launch may have met it here first.
+            self._objects.setdefault(name, self._objects[self._names[id(value)]])
+        elif holds_state and holder.depth < _DEEPEST:
             self._enqueue(Holder(name, value, holder))
         else:
             self._register(name, value)
