@@ -35,7 +35,7 @@ def _usable_cpus() -> int:
 
 
 def _has_mixed_precision(run: Run) -> bool:
-    wrapper = getattr(run.runner, 'optim_wrapper', None)
+    wrapper: Any = getattr(run.runner, 'optim_wrapper', None)
     owners = (*run.hooks, *(wrapper.values() if hasattr(wrapper, 'values')
                             else [wrapper]))
     return (any(class_names(owner) & _MIXED_PRECISION for owner in owners)

@@ -90,7 +90,7 @@ class Parcel:
     def __init__(self, table: Any, earlier: Sequence[Parcel] = ()) -> None:
         self.table = table
         self.source: Parcel | None = None
-        self.content = memoryview(table) if isinstance(table, np.ndarray) else self._pack(earlier)
+        self.content = table.data if isinstance(table, np.ndarray) else self._pack(earlier)
         self.digest = hashlib.blake2b(self.content, digest_size=16).digest()
 
     def _pack(self, earlier: Sequence[Parcel]) -> memoryview:
@@ -121,7 +121,7 @@ class Parcel:
 
     def _column(self, block: Block, starts: dict[bytes, int]) -> Column:
         return Column(block, starts[self.digest], len(self.table),
-                      self.source and self.source._column(block, starts))
+                      self.source._column(block, starts) if self.source else None)
 
     def is_in(self, starts: dict[bytes, int]) -> bool:
         return self.digest in starts and (self.source is None or self.source.is_in(starts))

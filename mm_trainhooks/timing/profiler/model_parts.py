@@ -29,7 +29,7 @@ def is_compiled(*models: nn.Module) -> bool:
 
 
 @functools.lru_cache(maxsize=None)
-def _methods(kind: type) -> list[str]:
+def _methods(kind: Any) -> list[str]:
     """Not `forward` alone: OpenMMLab calls a head by `loss` or `forward_train`."""
     return ['forward', *(name for name in dir(kind) if name[0] != '_' and name not in _NOT_CALLS
                          and inspect.isfunction(inspect.getattr_static(kind, name, None)))]
@@ -52,7 +52,8 @@ def _callables(model: nn.Module) -> Iterator[tuple[Any, str, str]]:
         plain = type(module).__module__.startswith('torch.') and not any(
             True for _ in module.children())
         if name and not (plain and name.count('.') >= _DEEPEST_LAYER):
-            yield from ((module, name, method) for method in _methods(type(module)))
+            kind: Any = type(module)
+            yield from ((module, name, method) for method in _methods(kind))
 
 
 def route(model: nn.Module, patches: Patches, around: Around) -> None:

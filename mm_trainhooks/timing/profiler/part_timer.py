@@ -189,7 +189,7 @@ class PartTimer:
 
     def _end_stretch(self) -> None:
         part = self._running
-        self._mark(part, 'backward' if self._phase == 'backward' else part and 'forward')
+        self._mark(part, 'backward' if self._phase == 'backward' else 'forward' if part else None)
         label, self._label = self._label, None
         if label is not None:
             label.__exit__(None, None, None)
