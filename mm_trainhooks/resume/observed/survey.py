@@ -24,7 +24,8 @@ Slot = Tuple[str, str]  # the path of a holder, and the name of an attribute
 Marks = Dict[str, Dict[str, Any]]  # by path and name: equal as long as the values are the same
 
 _DEEPEST = 10
-_MOST_ITEMS = 2000  # a longer nest is a vocabulary or annotations, and is only counted
+# A longer nest is a vocabulary or annotations, and is only counted.
+_MOST_ITEMS, _MOST_ITEMS_IN_DATA = 2000, 50
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 
 
@@ -37,7 +38,7 @@ def is_declared(value: Any) -> bool:
 class Survey:
     """Whatever it has seen has a name, which is the same in the next launch.
 
-    `foreign(kind)` says which objects not to look into.
+    `foreign(kind)` says which objects not to look into. Without a `model`, it is one of data.
     """
 
     def __init__(self, foreign: Callable[[type], bool], model: torch.nn.Module | None = None,
@@ -232,7 +233,7 @@ class Survey:
             tuple(container))
         if ATOMS.issuperset(map(type, items)):
             return type(container), items
-        if len(items) > _MOST_ITEMS * (1 + isinstance(container, dict)):
+        if len(container) > (_MOST_ITEMS_IN_DATA if self._model is None else _MOST_ITEMS):
             return type(container), id(container), len(items), id(items[-1])
         return type(container), tuple(map(functools.partial(self._mark, depth=depth + 1), items))
 
