@@ -96,7 +96,7 @@ def test_a_vendored_mmcv_on_two_ranks_is_stopped_killed_and_hung(shell):
 
 
 def test_a_vendored_mmcv_loads_weights_safely_and_resumes(shell, tmp_path):
-    weights = {'0.weight': torch.ones(8, 4), '0.bias': torch.ones(8),
+    weights = {'0.weight': torch.eye(8, 4) / 4, '0.bias': torch.zeros(8),
                '2.weight': torch.zeros(1, 8), '2.bias': torch.zeros(1)}
     torch.save(dict(state_dict=weights, meta=dict(unsafe=Path('x'))), tmp_path / 'initial.pth')
     (tmp_path / 'config.py').write_text("epochs = 3\nload_from = 'initial.pth'\n")
