@@ -56,7 +56,9 @@ def test_trains_on_and_says_that_it_is_inexact(model, project, tmp_path):
 def test_verify_finds_what_dynamic_rcnn_loses_without_carry(project, tmp_path, capfd):
     model = next(model for model in MODELS if model.name == 'Dynamic R-CNN')
     assert Training(model, project, tmp_path / 'run', carry=False).verify('--iters', '4') == 1
-    assert 'roi_head.iou_history' in capfd.readouterr().out
+    output = capfd.readouterr().out
+    assert 'Source: model state' in output and 'does not hold: roi_head.' in output
+    assert 'the sampler' not in output  # AspectRatioBatchSampler's, in an epoch that was cut short
 
 
 def test_the_manual_lists_each_config():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterator
 
 from ...base.patching import class_names
+from ...data import stock_samplers
 from ...resume.resumer import Resumer
 from ...run.events import Step
 from ...run.protocol import Run
@@ -67,6 +68,10 @@ class Verifier(Trial):
 
     def on_epoch_begin(self, run: Run) -> None:
         self._empty_epoch = run.by_epoch and self._route.batches_in(run.position.epoch) == 0
+
+    def on_epoch_end(self, run: Run) -> None:
+        if run.by_epoch:  # a pass that was cut short leaves samples behind in a batch sampler
+            stock_samplers.empty_buckets(stock_samplers.chain(run.loader))
 
     def on_step_end(self, run: Run, step: Step) -> None:
         if self._route.stops_at(run.position):
