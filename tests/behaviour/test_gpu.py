@@ -131,7 +131,7 @@ def test_ranks_agree_on_bad_gradients_through_nccl(gpu, monkeypatch):
     join_a_group_of_one(gpu)
     if gpu != 'cuda':
         monkeypatch.setattr(dist, 'get_backend', lambda: 'nccl')
-    ranks = types.SimpleNamespace(group='unused, for NCCL')
+    ranks = types.SimpleNamespace(group='unused, for NCCL', size=1)
     weight = torch.ones(2).to(gpu).requires_grad_()
     optimizer = torch.optim.SGD([weight], lr=1)
     for gradient, loss, flags in ((4, 1, (False, False)), (math.inf, 1, (True, False)),

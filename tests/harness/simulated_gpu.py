@@ -214,6 +214,8 @@ def _add_to_torch():
     library.impl('_copy_from', _copy, 'PrivateUse1')
     torch.autograd.set_multithreading_enabled(False)  # it has a thread for the first device only
     torch.__future__.set_overwrite_module_params_on_conversion(True)
+    # DataParallel then hands batches on as they are.
+    sys.modules[torch.nn.DataParallel.__module__]._get_available_device_type = lambda: None
     empty_like = torch.empty_like
     torch.empty_like = lambda *args, pin_memory=False, **kwargs: empty_like(*args, **kwargs)
     torch.Tensor.is_pinned = lambda self: False
@@ -248,10 +250,9 @@ def add_to_mmengine(device):
 
 
 def add_to_mmcv():
-    """`MMDataParallel` hands batches on as they are, and the fp16 hook scales on the device."""
+    """The fp16 hook scales on the device."""
     from mmcv.runner.hooks import optimizer
 
-    sys.modules[torch.nn.DataParallel.__module__]._get_available_device_type = lambda: None
     optimizer.GradScaler = functools.partial(torch.amp.GradScaler, 'gpu')
 
 
