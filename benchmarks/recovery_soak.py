@@ -67,7 +67,7 @@ def main():
 
         left = json.loads((folder / 'kills.json').read_text())
         assert job.status['state'] == 'finished' and job.result['iter'] == ITERATIONS
-        assert_reproduced(job)
+        assert_reproduced(job, seconds=1800)
         print(f'{sum(map(len, FAULTS.values()))} faults and {KILLS - len(left)} kills took '
               f'{job.status["launches"]} launches, and {len(job.steps)} iterations for a run of '
               f'{ITERATIONS}. Incidents: {ledger.summary(ledger.read(job.work_dir))}. The weights '

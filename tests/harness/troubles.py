@@ -132,13 +132,13 @@ def finish(job, most=12):
     raise AssertionError(f'the run does not end:\n{logs[-1][-3000:]}')
 
 
-def assert_reproduced(job, **changes):
+def assert_reproduced(job, seconds=300, **changes):
     """By one launch in a new work dir, with a copy of the ledger."""
     copy = Job(job.folder / 'copy', **{**vars(job.options), **changes})
     copy.work_dir.mkdir()
     recorded = (job.work_dir / ledger.NAME).read_bytes()
     (copy.work_dir / ledger.NAME).write_bytes(recorded)
-    copy.launch()
+    copy.start().wait(seconds=seconds)
     for rank in range(job.options.ranks):
         assert copy.events('result', rank)[-1]['weights'] == job.events('result', rank)[-1][
             'weights']
