@@ -20,6 +20,8 @@ from shims import HOOKS, Hook
 
 from mm_trainhooks.base import contents
 
+_since = []  # not on the hook, whose attributes a resume would restore
+
 
 def _cpu_seconds():
     """Of the trainer, and of the workers that it has now."""
@@ -33,12 +35,12 @@ class NoteSteps(Hook):
     """`wait` and `cpu` are what lay between the step before, or before_run, and this one."""
 
     def before_run(self, runner):
-        self.since = time.monotonic(), time.process_time()
+        _since[:] = time.monotonic(), time.process_time()
 
     def before_train_iter(self, runner, **arguments):
         trainer, workers = _cpu_seconds()
-        line = dict(iter=runner.iter, epoch=runner.epoch, wait=time.monotonic() - self.since[0],
-                    cpu=trainer - self.since[1] + workers,
+        line = dict(iter=runner.iter, epoch=runner.epoch, wait=time.monotonic() - _since[0],
+                    cpu=trainer - _since[1] + workers,
                     batch=contents.digest(arguments.get('data_batch') or runner.data_batch))
         with open(Path(runner.work_dir, 'steps.jsonl'), 'a') as file:
             print(json.dumps(line), file=file)
