@@ -14,7 +14,8 @@ from mm_trainhooks import AutoResumeHook, GradChecker
 
 default_scope = 'mmdet'
 stage = dict(assigner=dict(type='MaxIoUAssigner', pos_iou_thr=0.5, neg_iou_thr=0.5),
-             sampler=dict(type='RandomSampler', num=16, pos_fraction=0.5), pos_weight=-1)
+             sampler=dict(type='RandomSampler', num=16, pos_fraction=0.5,
+                          add_gt_as_proposals=False), pos_weight=-1)
 model = dict(
     type=FasterRCNN,
     data_preprocessor=dict(type='DetDataPreprocessor', mean=[128] * 3, std=[64] * 3,
