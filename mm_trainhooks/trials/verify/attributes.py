@@ -15,6 +15,7 @@ import torch
 
 from ...base.contents import digest, leaves
 from ...base.patching import class_names
+from ...data.seeding import generators_kept, reseed
 from ...resume.settings import Settings
 from ...run.protocol import Run
 
@@ -63,8 +64,10 @@ def snapshot(run: Run) -> dict[str, str]:
                 value = value.state_dict()
             if not callable(value):
                 found[f'{prefix}.{name}'.lstrip('.')] = value
-    return {name: digest(dict(itertools.islice(leaves(value), _MOST_LEAVES)))
-            for name, value in found.items()}
+    with generators_kept():
+        reseed('')  # mmdet's samplers hold numpy's global generator, which is no state of theirs
+        return {name: digest(dict(itertools.islice(leaves(value), _MOST_LEAVES)))
+                for name, value in found.items()}
 
 
 @contextlib.contextmanager
