@@ -22,7 +22,6 @@ class Model:
     stops: tuple = (3, 6, 8, 10)
     switch: str = ''  # what the log says when it happens
     inexact: str = ''  # what the warning must name, for a model that cannot resume exactly
-    needless_warning: str = ''  # what a warning may name although the resume is exact
 
 
 _NO_SWITCH = (3, 8)
@@ -88,9 +87,7 @@ MODELS = [
               train_pipeline=[dict(type='LoadImageFromFile'),
                               dict(type='RandomResizedCrop', scale=64),
                               dict(type='PackInputs')])]),),
-          smaller=7, validates=True, switch='Switch loss',
-          # It makes its switch again in before_train, so the replay seems to have done nothing.
-          needless_warning='SwitchRecipeHook did not repeat'),
+          smaller=7, validates=True, switch='Switch loss'),
     Model('ResNet with precise BN', 'mmpretrain', 'resnet/resnet50_8xb32-coslr-preciseBN_in1k',
           {'num_samples': 4}, smaller=4, stops=_NO_SWITCH, validates=True),
     Model('YOLOX of mmyolo', 'mmyolo', 'yolox/yolox_s_fast_8xb8-300e_coco',

@@ -41,8 +41,7 @@ def test_resumes_exactly(model, project, tmp_path):
     for rank in range(model.ranks):
         for got, wanted in zip(stopped.seen(rank), straight.seen(rank)):
             assert got == wanted
-    assert [warning for warning in warnings_of(stopped)
-            if not model.needless_warning or model.needless_warning not in warning] == []
+    assert warnings_of(stopped) == []
 
 
 @for_each(INEXACT)
