@@ -55,7 +55,7 @@ def snapshot(run: Run) -> dict[str, str]:
     found: dict[str, Any] = {name: buffer for name, buffer in run.model.named_buffers()
                              if name not in saved}
     for prefix, owner in _owners(run):
-        stock = _stock_names(type(owner)) if owner is run.runner else _EVERY_MODULE_HAS
+        stock = _stock_names(owner.__class__) if owner is run.runner else _EVERY_MODULE_HAS
         for name, value in vars(owner).items():
             if name in stock or name.startswith('_mm_trainhooks') or (
                     forgotten and forgotten & _spellings(owner, name, value)):
