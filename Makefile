@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 STACKS ?= $(HOME)/.cache/mm_trainhooks/stacks
 BIN := $(VENV)/bin
+# Tests start hundreds of interpreters, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint stacks test-stacks test-zoo test-gpu bench
 

@@ -39,12 +39,19 @@ def reseed(key: str, cuda: bool = False) -> None:
 
 
 def reseed_for_sample(key: str) -> None:
-    """Also the generators that transforms own, and OpenCV's."""
+    """Also the generators that transforms own, and OpenCV's and numba's."""
     reseed(key)
     for path, generator in owned_generators.current():
         generators.seed(generator, derive(f'{key}/{path}')[0])
     if 'cv2' in sys.modules:
         sys.modules['cv2'].setRNGSeed(derive(key)[3] >> 33)
+    # Compiled code has `random` and `np.random` of its own. The public way to seed them is to
+    # compile a function, which takes each worker a second.
+    numba = sys.modules.get('numba._helperlib')
+    if numba:
+        python_seed, numpy_seed, *_ = derive(f'{key}/numba')
+        numba.rnd_seed(numba.rnd_get_py_state_ptr(), python_seed >> 32)
+        numba.rnd_seed(numba.rnd_get_np_state_ptr(), numpy_seed)
 
 
 def generator_states(gpu: torch.device | None = None) -> dict[str, Any]:
