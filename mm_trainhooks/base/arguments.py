@@ -132,7 +132,7 @@ def text(name: str, value: Any, example: str) -> str:
 
 
 def is_url(path: str) -> bool:
-    return _URL.match(path) is not None
+    return _URL.match(str(path)) is not None
 
 
 def local_folder(name: str, value: Any) -> Path:

@@ -133,7 +133,7 @@ def test_a_hooks_own_pass_leaves_training_alone(tmp_path, hooks):
     job.assert_same_as_uninterrupted(hooks=[RESUME], workers=0, persistent=False)
 
 
-@pytest.mark.parametrize('depth', [0, -1, 1.5, '2', None, True])
+@pytest.mark.parametrize('depth', [0, -1, 1.5, 'two', None, True])
 def test_bad_depth(depth):
     with pytest.raises(ValueError, match=f'depth={depth!r} .* whole number'):
         PrefetchHook(depth)

@@ -37,6 +37,7 @@ FLAGS = {
     'replay': 'WORK_DIR --pdb --cfg-options COMMAND',
     'profile': 'CONFIG|WORK_DIR --work-dir --cfg-options --timeout',
     'report': 'work_dir --out',
+    'run': '--hooks COMMAND',
 }
 
 

@@ -245,7 +245,7 @@ def test_a_script_that_adds_the_real_work_dir_is_stopped_before_it_writes(tmp_pa
     (['--keep', '{config}/runs'], 'cannot be used: Not a directory'),
     (['--', sys.executable, 'train.py'], 'must name the config'),
     (['--', '{folder}/absent', '{config}'], 'could not be started'),
-    (['--', 'true', '{config}'], 'ended without running'),
+    (['--', 'true', '{config}'], 'ended without training'),
     (['--', 'sh', '-c', 'echo no such dataset; exit 3', '{config}'], 'with 3:\nno such dataset'),
 ])
 def test_bad_input(tmp_path, capfd, flags, message):

@@ -171,9 +171,9 @@ def test_a_newer_format_is_refused(tmp_path):
     job = Job(tmp_path)
     job.launch(at={17: 'SIGTERM'}, expect=75)
     checkpoint = torch.load(job.checkpoints[-1])
-    checkpoint['meta']['mm_trainhooks']['format'] = 2
+    checkpoint['meta']['mm_trainhooks']['format'] = 3
     torch.save(checkpoint, job.checkpoints[-1])
-    assert 'has checkpoint format 2' in job.launch(expect=1).log
+    assert 'has checkpoint format 3' in job.launch(expect=1).log
     assert len(job.steps) == 17
 
 

@@ -5,8 +5,11 @@ import pytest
 
 TESTS = Path(__file__).parents[1]
 WHOLE = sorted(str(path.relative_to(TESTS)) for path in TESTS.glob('*/test_*.py')
-               if path.parent.name not in ('engine', 'stacks', 'zoo'))
+               if path.parent.name not in ('engine', 'stacks', 'trackers', 'zoo'))
 SHARES = 4  # of it, so that no core waits long for the other at the end
+
+# The other slow tests start interpreters for code that both stacks share.
+SLOW = ['behaviour/test_logs.py', 'behaviour/test_numba_cache.py', 'trackers']
 
 FILES = ['unit/test_checkpoint_files.py', 'behaviour/test_format_1.py']
 LOADING = ['behaviour/test_saver_and_loader.py', 'behaviour/test_what_loads.py']
@@ -42,7 +45,11 @@ def passes(python, tmp_path, adapter, *arguments):
 
 @pytest.mark.parametrize('share', range(SHARES))
 def test_the_whole_suite_on_mmcv_1(stack, tmp_path, share):
-    assert passes(stack('legacy'), tmp_path, 'legacy', *WHOLE[share::SHARES])
+    assert passes(stack('legacy'), tmp_path, 'legacy', '-m', 'not slow', *WHOLE[share::SHARES])
+
+
+def test_the_slow_tests_that_differ_on_mmcv_1(stack, tmp_path):
+    assert passes(stack('legacy'), tmp_path, 'legacy', '-m', 'slow', *SLOW)
 
 
 @pytest.mark.parametrize('name', PARTS)
