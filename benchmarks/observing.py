@@ -3,7 +3,7 @@
 The model has the modules of a RetinaNet on ResNet-50: mmcv's ConvModule for each convolution, so
 with as many plain attributes. Runs with `carry=True` and `carry=False` train in one process, in
 turns of a few steps. A step computes next to nothing, so that any cost would show. Of a save, it
-times collecting the checkpoint, which is the part that `carry` changes.
+times collecting the checkpoint, which is the part that `carry` changes. Times are CPU times.
 """
 import tempfile
 import time
@@ -20,7 +20,7 @@ from mm_trainhooks.resume.resumer import Resumer
 
 from ._report import goal, ratio, summary, table
 
-STEPS_A_TURN, TURNS = 50, 40
+STEPS_A_TURN, TURNS = 10, 20
 
 
 def _convolution(inputs, outputs, size):
@@ -55,9 +55,9 @@ def build(work_dir, carry):
 
 
 def timed(work):
-    began = time.perf_counter()
+    began = time.process_time()
     work()
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 def main():

@@ -86,6 +86,10 @@ class Restorer:
         if self.renumbered:
             line.renumbered += 1
             line.ignored = unstamped
+            # The stacks' estimate of the time left divides by the iterations since this one.
+            for hook in run.hooks:
+                if {'start_iter', 'time_sec_tot'} <= vars(hook).keys():
+                    hook.start_iter = run.position.iter
         pending = self.stamp.validation_pending if self.stamp else None
         if pending is None:
             pending = run.state.validation_owed(self._checkpoint, run.position)
