@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 import mm_trainhooks
 from mm_trainhooks.resume.resumer import Resumer
 
+from . import _training  # noqa: F401 - one thread, and a quick start
 from ._report import goal, ratio, summary, table
 
 STEPS_A_TURN, TURNS = 10, 20
@@ -61,7 +62,6 @@ def timed(work):
 
 
 def main():
-    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         runners = {carry: build(f'{folder}/{carry}', carry) for carry in (False, True)}
         steps = {carry: [] for carry in runners}

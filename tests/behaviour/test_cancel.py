@@ -1,3 +1,4 @@
+import re
 import threading
 import time
 
@@ -100,3 +101,14 @@ def test_no_sleeps(tmp_path, loop):
     job = Job(tmp_path, loop=loop, cancel_runner=True, hooks=[], sampler='finite')
     job.launch(before=forbid_sleep)
     assert len(job.steps) == 36
+
+
+def test_a_runner_with_cancel_carries_no_more_than_a_stock_one(tmp_path):
+    def carried(log):
+        return re.findall('also carry .*', log)
+
+    job = Job(tmp_path / 'cancel', cancel_runner=True)
+    log = job.launch(at={17: 'SIGTERM'}, expect=75).log
+    assert carried(log) == carried(Job(tmp_path).launch(at={17: 'SIGTERM'}, expect=75).log)
+    assert 'Not bit-exact' not in log + job.launch().log
+    job.assert_same_as_uninterrupted()

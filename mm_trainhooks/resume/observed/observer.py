@@ -18,8 +18,8 @@ from .holders import GONE, LAYER
 from .survey import Marks, Slot, Survey
 from .values import Encoder, UnsaveableError
 
-# A request of this launch, and what MMCV's runners set in some versions only.
-_NOT_THE_RUNNERS_STATE = frozenset({'should_stop', 'data_batch'})
+# What the runners with cancel keep for a launch, and what MMCV's set in some versions only.
+_NOT_THE_RUNNERS_STATE = frozenset({'should_stop', '_stepping', '_last_run', 'data_batch'})
 _CHANGED = '_mm_trainhooks_changed'  # on the runner, which may train again in this process
 _SMALL_BYTES = 2**20
 
@@ -44,7 +44,7 @@ def foreign_hooks(run: Run) -> dict[str, Any]:
 
 
 def _outside_state(kind: type) -> bool:
-    return attributes.is_machinery(kind) or attributes.loads_data(kind)
+    return attributes.is_machinery(kind) or attributes.loads_data(kind) or issubclass(kind, Run)
 
 
 def is_flag(*marks: Any) -> bool:
