@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...base.contents import dense_values, digest, digests, leaves, tensors_in
+from ...base.contents import checksum, digest, digests, leaves, tensors_in
 from ...data import pipelines
 from ...run.events import Listener, Step
 from ...run.protocol import Run
@@ -16,22 +16,9 @@ from ..module_calls import Call, CallTracer
 from . import attributes
 from .transform_trace import TransformTrace
 
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 
 def trace_path(folder: Path, rank: int) -> Path:
     return folder / f'steps_{rank}.jsonl'
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    """Computed on the device: a model's activations are too many to copy and digest."""
-    values = dense_values(tensor)
-    if values.is_complex():
-        values = torch.view_as_real(values)
-    if values.is_floating_point():
-        values = values if values.element_size() in _BITS else values.float()
-        values = values.contiguous().view(_BITS[values.element_size()])
-    return int(values.sum())
 
 
 class _CallChecksums(CallTracer):
@@ -48,7 +35,7 @@ class _CallChecksums(CallTracer):
         self._note(f'from {call.key}', call, result)
 
     def _note(self, event: str, author: Call, value: Any) -> None:
-        sums = [_checksum(tensor) for _, tensor in tensors_in(value)]
+        sums = [checksum(tensor) for _, tensor in tensors_in(value)]
         if sums:
             self.events.append((event, author.name, str(author), sum(sums)))
 
