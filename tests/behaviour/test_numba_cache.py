@@ -63,6 +63,6 @@ def test_a_stale_torn_or_foreign_cache_costs_only_time(job):
 def test_spawned_workers_use_the_users_folder_that_two_ranks_filled(job):
     env = {**job.options.env, 'NUMBA_CACHE_DIR': str(job.folder / 'mine é')}
     last_load(job, 1, ranks=2, env=env)
-    assert last_load(job, 2, ranks=2, env=env, start_method='spawn') == (0, 0.5)
+    assert last_load(job, 4, ranks=2, env=env, start_method='spawn') == (0, 0.5)
     assert not (job.work_dir / 'numba_cache').exists()
     assert len(list(job.folder.glob('mine é/*/*'))) == 2
