@@ -41,14 +41,13 @@ class Slurm:
                     if '=' in word)
 
     def wait(self, job_id, seconds=400):
-        """Until the job is over for good. A requeued one needn't wait its usual turn."""
+        """Until the job is over for good.
+
+        A requeued one must wait its turn: Slurm fails a job that restarts within the same second.
+        """
         def over():
-            shown = self.show(job_id)
-            if shown['JobState'] == 'PENDING' and shown['Reason'] == 'BeginTime':
-                subprocess.run(['scontrol', 'update', f'jobid={job_id}', 'StartTime=now'],
-                               env=self.env, stderr=subprocess.DEVNULL)
             dawdle(None)
-            return shown['JobState'] in ('COMPLETED', 'CANCELLED', 'FAILED', 'TIMEOUT')
+            return self.show(job_id)['JobState'] in ('COMPLETED', 'CANCELLED', 'FAILED', 'TIMEOUT')
 
         wait_for(over, seconds, f'job {job_id}')
         return self.show(job_id)
