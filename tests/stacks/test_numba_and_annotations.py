@@ -23,12 +23,14 @@ def test_batches_and_weights_stay_the_same(stack, tmp_path, name, flavour, base,
         config = tmp_path / f'{folder}.py'
         config.write_text(f'_base_ = {str(python.project / base)!r}\ncustom_hooks = {hooks!r}\n')
         launches.append(dict(arguments=[str(config), '--work-dir', str(tmp_path / folder), *flags],
-                             env=dict(STOP_AT='4', COMPILED=str(tmp_path / f'{folder}.txt'))))
+                             env=dict(STOP_AT='4', COMPILED=str(tmp_path / 'compiled.txt'))))
     log = python.run(python.project / 'launches.py', json.dumps(launches), NUMBA_DISABLE_JIT='0',
                      NUMBA_CACHE_DIR=str(tmp_path / 'cache'))
 
-    assert 'box_collision_test' in (tmp_path / 'first.txt').read_text()
-    assert not (tmp_path / 'second.txt').exists()
+    # The second worker may get further ahead than the first did, and meet another signature.
+    compiled = (tmp_path / 'compiled.txt').read_text().splitlines()
+    assert any(line.startswith('box_collision_test') for line in compiled)
+    assert sorted(compiled) == sorted(set(compiled))
     assert not list(python.tool('mmdet3d').parents[2].rglob('*.nb[ci]'))
     packed = next(line for line in log.splitlines() if 'ShareAnnotationsHook packed' in line)
     assert table in packed and "db_infos['Car']" in packed and 'as they are' not in log

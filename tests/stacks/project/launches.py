@@ -2,7 +2,7 @@
 
 JSON lists the launches, each with `arguments` and `env`. A launch is forked, into a session of its
 own, and adds a line to `steps.jsonl` in its work dir for each step, if it has the hook `NoteSteps`.
-Each function that numba compiles, in any process, adds its name to the file $COMPILED.
+Each of mmdet3d's functions that numba has compiled, in any process, adds a line to $COMPILED.
 """
 import json
 import multiprocessing
@@ -51,12 +51,13 @@ class NoteSteps(Hook):
 
 class _NoteCompiling(event.Listener):
     def on_start(self, event):
-        with open(os.environ.get('COMPILED', os.devnull), 'a') as file:
-            print(event.data['dispatcher'].py_func.__module__, event.data['dispatcher'].__name__,
-                  file=file)
+        pass
 
     def on_end(self, event):
-        pass
+        function = event.data['dispatcher'].py_func
+        if function.__module__.startswith('mmdet3d'):
+            with open(os.environ.get('COMPILED', os.devnull), 'a') as file:
+                print(function.__name__, event.data['args'], file=file)
 
 
 def _train(arguments, env):
