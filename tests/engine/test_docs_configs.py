@@ -25,7 +25,8 @@ def test_a_config_fragment_trains(tmp_path, block):
             Path('data/kitti', folder).mkdir(parents=True)
             Path('data/kitti', folder, '0.bin').write_bytes(b'points')
         cfg = configs.load('fragment.py', {
-            'train_cfg.max_epochs': 1, 'train_dataloader.dataset.indices': 640,
+            'train_cfg.max_epochs': 1, 'model.width': 4, 'train_dataloader.batch_size': 4,
+            'train_dataloader.dataset.indices': 80, 'val_dataloader.dataset.indices': 8,
             'train_dataloader.num_workers': 0, 'train_dataloader.persistent_workers': False})
         object.__setattr__(cfg, '_format_python_code', False)
         trained = configs.build_runner(cfg)

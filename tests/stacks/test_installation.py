@@ -1,6 +1,7 @@
 """Installing, as users do it."""
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -40,11 +41,24 @@ def test_the_wheel_changes_no_package_of_a_real_stack(stack, wheel, tmp_path, na
     assert 'train' in run(python.with_name('mm-trainhooks'), '--help', cwd=tmp_path)
 
 
-@pytest.mark.parametrize('source', ['wheel', 'git'])
-def test_the_demo_passes_from_an_installed_package(wheel, tmp_path, source):
-    python = layered_on(sys.executable, tmp_path)
-    target = wheel if source == 'wheel' else f'git+{ROOT.as_uri()}'
-    run(python, '-m', 'pip', 'install', '--force-reinstall', '--no-deps', target, cwd=tmp_path)
+def installed(target, folder):
+    python = layered_on(sys.executable, folder)
+    run(python, '-m', 'pip', 'install', '--force-reinstall', '--no-deps', target, cwd=folder)
+    return python
+
+
+def test_installing_from_git_gives_the_files_of_the_wheel(wheel, tmp_path):
+    python = installed(f'git+{ROOT.as_uri()}', tmp_path)
+    site, = (tmp_path / 'env').glob('lib/python*/site-packages')
+    with zipfile.ZipFile(wheel) as archive:
+        names = [name for name in archive.namelist() if name.startswith('mm_trainhooks/')]
+    assert 'mm_trainhooks/configs/digits.py' in names
+    assert [name for name in names if not (site / name).is_file()] == []
+    assert 'demo' in run(python.with_name('mm-trainhooks'), '--help', cwd=tmp_path)
+
+
+def test_the_demo_passes_from_an_installed_wheel(wheel, tmp_path):
+    python = installed(wheel, tmp_path)
     where = run(python, '-c', 'import mm_trainhooks as m; print(m.__file__)', cwd=tmp_path)
     assert str(tmp_path / 'env') in where
     output = run(python.with_name('mm-trainhooks'), 'demo', cwd=tmp_path)
