@@ -9,6 +9,7 @@ from typing import Any
 
 from ..base.process import STOP_SIGNALS
 from ..base.text import name_some
+from ..stopping.status import LOST_RANK, WHY_LOST
 from .attempt import status_of
 from .channel import Note
 
@@ -64,6 +65,8 @@ class Outcome:
         reason = self.status.get('reason') if self.state not in _ENDED else None
         reason = reason or next((note.error for note in failed), None)
         silent = [str(note.rank) for note in self.notes if not note.closed and not note.error]
+        if silent and reason and reason.startswith(LOST_RANK):
+            return f'rank {name_some(silent)} ended without a word: {WHY_LOST}'
         if failed and silent:
             return f'{reason}; rank {name_some(silent)} ended without a word, as after a kill'
         if reason:

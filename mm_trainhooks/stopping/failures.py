@@ -57,8 +57,7 @@ class FirstFailure:
         if run.ranks.size == 1:
             return {'state': 'failed', 'reason': own, **verdict}
         if isinstance(error, RuntimeError) and _LOST_PEER.search(text):
-            own = ('another rank is gone without a word: it was killed, perhaps for want of '
-                   f'memory, or its node died. Rank {run.ranks.rank} saw {text}')
+            own = f'{status.LOST_RANK}: {status.WHY_LOST}. Rank {run.ranks.rank} saw {text}'
         fields = {'state': 'failed', 'reason': own, **verdict}
         status.note_failure(run.work_dir, self.launch_id, fields)
         first = status.first_failure(run.work_dir, self.launch_id) or fields

@@ -14,6 +14,8 @@ from ..base import files
 STATUS_NAME = 'status.json'
 FORMAT = 1
 HEARTBEAT_SECONDS = 5
+LOST_RANK = 'another rank is gone without a word'
+WHY_LOST = 'it was killed, perhaps for want of memory, or its node died'
 _CARRIED = ('closing', 'save_seconds', 'validation_seconds')
 _KINDS: dict[str, Any] = {name: kind for kind, names in (
     ((str,), 'state reason checkpoint save_error launch_id host'),

@@ -65,7 +65,8 @@ def test_one_killed_rank_and_a_hang_end_in_the_same_weights(tmp_path):
     job = Launched(tmp_path, ranks=2, samples=96, **SHORT)
     watched = dict(hooks=[dict(type='HangWatchdogHook', timeout=2)], at={9: hang}, on_rank=1)
     said = job.run(dict(at={7: 'SIGKILL'}, on_rank=1), watched, {})
-    assert 'rank 1 ended without a word' in said and 'no progress for 2s' in said
+    assert 'The cause: rank 1 ended without a word: it was killed' in said
+    assert 'no progress for 2s' in said
     job.assert_same_as_uninterrupted(repeats=True)
 
 
