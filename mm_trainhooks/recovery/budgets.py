@@ -25,6 +25,8 @@ def _identity(incident: Incident) -> object:
     """A sample that fails in every epoch, on one rank after another, counts once."""
     if incident.kind != 'sample':
         return id(incident)
+    if incident.drawn:
+        return repr(incident.files)
     # Many samples may share a file; but an index that is a dict may change with every draw.
     numbered = all(isinstance(index, (int, str)) for index in incident.samples)
     return repr(incident.samples if numbered else incident.files or incident.samples)
@@ -56,8 +58,10 @@ def stop(incidents: list[Incident], last: Incident, why: str, way_on: str = '') 
                     if (each.action, each.kind, each.iterations) != (
                         ledger.STOPPED, last.kind, last.iterations)] + [last]
     same = [each for each in incidents if each.kind == last.kind]
+    cause = (f'{last.source} has a mistake' if last.kind == 'step' and last.source
+             else _LIKELY_CAUSES[last.kind])
     return '\n  '.join([
-        f'RecoveryHook gives up: {why}. Most likely {_LIKELY_CAUSES[last.kind]}. The incidents:',
+        f'RecoveryHook gives up: {why}. Most likely {cause}. The incidents:',
         *[f'{len(same) - _SHOWN} earlier ones'] * (len(same) > _SHOWN), *map(str, same[-_SHOWN:]),
         f'Mend the cause, and run the same command. Entries in {ledger.NAME} stay in force, and '
         f'count against the budgets, until you remove them.{way_on and f" {way_on}."}'])

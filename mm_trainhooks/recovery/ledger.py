@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator
 
 from ..base import files
+from ..base.arguments import UsageError
 from ..base.text import name_some
 
 NAME = 'recovery.json'
@@ -24,7 +25,7 @@ STOPPED, UNDONE = 'stopped', 'undone'
 _SPAN = re.compile(r'([0-9]+)(?:\s*(?:-|\u2013|\.\.|to)\s*([0-9]+))?')
 
 
-class LedgerError(ValueError):
+class LedgerError(UsageError):
     """`recovery.json` has a mistake."""
 
 
@@ -39,6 +40,7 @@ class Incident:
     error: str | None = None
     action: str = ''
     comment: str | None = None  # a person's
+    drawn: bool | None = None  # the file is not the sample's own: a mosaic's partner, for one
 
     def __post_init__(self) -> None:
         self.action = self.action or ACTIONS[self.kind]
@@ -46,6 +48,11 @@ class Incident:
     @property
     def in_force(self) -> bool:
         return self.action == ACTIONS[self.kind]
+
+    @property
+    def is_failure(self) -> bool:
+        """Of one step, update or score, as the hook notes it. Other entries are decisions."""
+        return bool(self.error) and self.first == self.last
 
     @property
     def first(self) -> int:
@@ -98,6 +105,12 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
+def _samples(value: Any) -> list[Any]:
+    if isinstance(value, str) and re.fullmatch(r'[0-9,\s]+', value):
+        return list(map(int, re.findall('[0-9]+', value)))
+    return _listed(value)
+
+
 def _spans(value: Any) -> list[tuple[int, int]]:
     spans = []
     for item in _listed(value) or [value]:
@@ -128,9 +141,9 @@ def _incident(entry: Any) -> Incident:
     texts = {name: None if entry.get(name) is None else str(entry[name])
              for name in ('source', 'error', 'comment')}
     incident = Incident(kind, _spans(entry.get('iterations')), None if rank is None else int(rank),
-                        _listed(entry.get('samples')), list(map(str, _listed(entry.get('files')))),
+                        _samples(entry.get('samples')), list(map(str, _listed(entry.get('files')))),
                         texts['source'] and texts['source'].strip(), texts['error'], action or '',
-                        texts['comment'])
+                        texts['comment'], entry.get('drawn') is True or None)
     if kind == 'sample' and incident.in_force and not incident.samples:
         raise ValueError('"samples" is missing; give the dataset indices to replace')
     return incident
@@ -184,6 +197,16 @@ class Ledger:
         if iteration in self._single or any(low <= iteration <= high for low, high in self._ranges):
             return [each for each in in_force(self.found, *kinds) if each.covers(iteration)]
         return []
+
+    def require_numbered_samples(self) -> None:
+        """For a run whose sampler gives numbers, where any other entry would match nothing."""
+        for number, each in enumerate(self.found, 1):
+            for index in each.samples if each.kind == 'sample' and each.in_force else ():
+                if not str(index).isdecimal():
+                    raise LedgerError(
+                        f'{self.path}, incident {number}: "samples" has '
+                        f"{json.dumps(index, ensure_ascii=False)}; give the sample's number in "
+                        'the dataset.')
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[list[Incident]]:

@@ -1,6 +1,7 @@
 """Lets training go on when a metric raises."""
 from __future__ import annotations
 
+import re
 import traceback
 from typing import Any
 
@@ -14,19 +15,28 @@ from .ledger import Incident, Ledger
 from .responses import Responses, Scoring
 
 
+def _names(incident: Incident, metric: str) -> bool:
+    """`CocoMetric` stands for `CocoMetric (coco)`, and `CocoDataset` for `CocoDataset.evaluate`."""
+    return incident.source is None or incident.source.lower() in (
+        metric.lower(), re.split('[ .]', metric.lower())[0])
+
+
 class MetricGuard(Scoring, Listener):
     def __init__(self, run: Run, record: Ledger, budgets: Budgets) -> None:
         self._run, self._ledger, self._budgets = run, record, budgets
         self._patches = Patches()
         self._stop: str | None = None
+        self._metrics: list[str] = []  # of this validation
 
     def on_validation_begin(self, run: Run) -> None:
         self._patches.undo()
+        self._metrics = []
         run.shared(Responses).guard_metrics(self, self._patches)
 
     def withholds(self, metric: str) -> bool:
         """A score can steer the learning rate, so a run that reproduces this one lacks it too."""
-        listed = any(each.source in (None, metric)
+        self._metrics.append(metric)
+        listed = any(_names(each, metric)
                      for each in self._ledger.at(self._run.position.iter, 'metric'))
         if listed:
             self._run.say(f'RecoveryHook goes without {metric} here, as {ledger.NAME} has it.')
@@ -45,6 +55,10 @@ class MetricGuard(Scoring, Listener):
 
     def on_validation_end(self, run: Run, metrics: dict[str, Any]) -> None:
         self._patches.undo()
+        for each in self._ledger.at(run.position.iter, 'metric') if self._metrics else ():
+            if not any(_names(each, metric) for metric in self._metrics):
+                run.warn(f'{ledger.NAME} has "{each}", but this validation has only '
+                         f'{", ".join(self._metrics)}.')
         if self._stop:
             raise RecoveryError(self._stop)
 

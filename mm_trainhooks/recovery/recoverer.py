@@ -110,7 +110,7 @@ class Recoverer(Referee, Listener):
             for each in reasons:
                 if not each.covers(iteration - 1):
                     run.say(f'RecoveryHook trains nothing here: {each}')
-            if all(each.kind == 'step' and each.error for each in reasons):
+            if all(each.kind == 'step' and each.is_failure for each in reasons):
                 progress.note_failure(iteration)
 
     def _name(self, optimizer: Optimizer) -> str | None:
@@ -120,8 +120,9 @@ class Recoverer(Referee, Listener):
     def wants_drop(self, optimizer: Optimizer) -> bool:
         step = self._run.step
         assert step is not None
+        name = self._name(optimizer)
         listed = [each for each in self._ledger.at(step.position.iter + 1, 'update')
-                  if each.source in (None, self._name(optimizer))]
+                  if name is None or each.source in (None, name)]
         if listed and not step.passed_over:
             self._run.say(f'RecoveryHook drops this update: {listed[0]}')
             self._progress.note_failure(step.position.iter + 1)
@@ -129,7 +130,6 @@ class Recoverer(Referee, Listener):
 
     def on_allowed(self, loss: float | None) -> None:
         self._allowed, self._loss = True, loss
-        self._progress.updated, self._progress.failures = True, 0
 
     def on_step_end(self, run: Run, step: Step) -> None:
         if step.passed_over:
@@ -142,6 +142,7 @@ class Recoverer(Referee, Listener):
 
     def _after_update(self, run: Run, step: Step) -> None:
         iteration = step.position.iter + 1
+        self._progress.updated, self._progress.failures = True, 0  # only now: a hook may raise
         opens_epoch = run.by_epoch and step.position.inner_iter < self._progress.stride
         if self._save_soon:
             self._save_soon = False
@@ -173,7 +174,7 @@ class Recoverer(Referee, Listener):
         incident = Incident('update', [(iteration, iteration)], blamed.rank if known else None,
                             list(map(ledger.as_stored, blamed.indices if known else ())),
                             source=self._name(optimizer), error=message)
-        if progress.failures > MOST_SKIPS and progress.updated:
+        if progress.updated and (progress.failures > MOST_SKIPS or self._cannot_wait(iteration)):
             self._go_back(run, self._onset(), iteration,
                           f'{progress.failures} updates in a row failed. {message}')
 
@@ -187,13 +188,23 @@ class Recoverer(Referee, Listener):
         if ending:
             raise RecoveryError(ending)
 
+    def _cannot_wait(self, iteration: int) -> bool:
+        """Whether updates fail in a row, and the run or its budget ends before that could pass."""
+        def no_room() -> bool:
+            with self._ledger.editing() as incidents:
+                return len(ledger.in_force(incidents, 'update')) >= self._budgets.max_steps
+
+        return self._progress.failures >= _MOST_RAISES and (
+            iteration == self._run.max_iters
+            or (self._budgets.max_rollbacks > 0 and self._run.ranks.decide(no_room)))
+
     def _onset(self) -> int:
         since = self._progress.failing_since
         return self._watch.began_to_rise(since) if self._watch else since
 
     def _stop_at_the_start(self, incidents: list[Incident], last: Incident) -> str:
         for each in ledger.in_force(incidents, 'step', 'update'):
-            if each.error:
+            if each.is_failure:
                 each.action = ledger.UNDONE  # a mended config starts with a clean slate
         return stop(incidents, last, 'not one update has succeeded, which points to the config')
 

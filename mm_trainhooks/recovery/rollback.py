@@ -36,16 +36,19 @@ def plan(run: Run, budgets: Budgets, incidents: list[Incident], onset: int, fail
     last = max([failed + width, *(each.last for each in earlier)])
     settings = run.shared(Settings)
     catalog = Catalog({settings.folder: ()}, settings.rewind)
-    oldest = min((entry.iter for entry in catalog.along(catalog.current_line()) if entry.ours),
-                 default=onset)
+    line = catalog.current_line()
+    oldest = min((entry.iter for entry in catalog.along(line) if entry.ours), default=onset)
     incident = Incident('divergence', [(min(max(first, oldest + 1), onset),
                                         min(last, run.max_iters))], error=error)
     if oldest >= onset and budgets.max_rollbacks:
-        return stop(incidents, incident, 'there is no checkpoint from before the trouble began')
+        return stop(incidents, incident, 'there is no checkpoint from before the trouble began',
+                    f'The run was told to start from {line.start_path}; name a file from before '
+                    f'iteration {onset} instead' if line.start_path else '')
     if earlier and last >= run.max_iters:
         return stop(incidents, incident, 'a wider window would leave nothing more to train')
     message = budgets.admit(incidents, incident)
     for each in ledger.in_force(incidents, 'update', 'step', 'metric') if not message else ():
-        if each.first >= incident.first:  # they befell weights that are now given up
+        # These befell weights that are now given up.
+        if each.is_failure and incident.first <= each.first <= run.position.iter + 1:
             each.action = ledger.UNDONE
     return message

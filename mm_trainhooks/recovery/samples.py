@@ -1,7 +1,9 @@
 """Puts another sample in the place of one that raises while it is loaded."""
 from __future__ import annotations
 
+import contextlib
 import itertools
+import numbers
 import time
 from collections import deque
 from typing import Any, Callable, Iterator, NoReturn
@@ -10,7 +12,7 @@ from ..checkpoints.plain import DROP, to_plain
 from ..data import owned_generators
 from ..data.feed import Fetched
 from ..data.sample_files import files_of, transform_of
-from ..data.seeding import SeededBatch, generator_states, generators_kept, restore_generators
+from ..data.seeding import generator_states, generators_kept, reseed_for_sample, restore_generators
 from ..run.protocol import Run
 from . import ledger
 from .blame import describe, tell
@@ -19,6 +21,7 @@ from .ledger import Incident, Ledger
 
 _PAUSES = (0.1, 0.5)  # in seconds, before each further try
 _NEIGHBOURS = 8  # samples that may stand in, beside those of the batch itself
+_OTHER_DRAWS = 3
 _MOST_FLUKES = 10  # and a tenth of all batches
 
 
@@ -45,33 +48,57 @@ class _Reloading:
         self._loader, self._key = run.loader, run.batches.order.key(back=0)
         owned_generators.also_load_in_this_process(run.loader.dataset)
         self._refused = refused
-        self._size = len(indices)
-        self._samples: dict[int, Any] = {}  # by slot
+        self._indices, self._size = indices, len(indices)
+        self._samples: dict[int, tuple[str, Any]] = {}  # by slot, with the name of the index
         self._generators: Any = None
         self.errors: dict[str, tuple[Any, Exception]] = {}  # by name, with the index
 
     @property
     def missing(self) -> list[int]:
-        return [slot for slot in range(self._size) if slot not in self._samples]
+        """An index that failed in one slot serves in none, as when the ledger refuses it."""
+        return [slot for slot in range(self._size)
+                if slot not in self._samples or self._samples[slot][0] in self.errors]
 
-    def load(self, slot: int, index: Any) -> bool:
+    def _draw(self, index: Any, purpose: str) -> Any:
+        if self._key is not None:
+            reseed_for_sample(f'{self._key}/{purpose}')
+        return self._loader.dataset[index]
+
+    def load_own(self) -> None:
+        slots, self.errors = self.missing, {}
+        for slot in slots:
+            self._load(slot, self._indices[slot], str(slot))  # the seeds that a worker has
+
+    def load_stand_in(self, slot: int, index: Any) -> bool:
+        """Under seeds of its own, or a mosaic would draw the same bad partner for each."""
+        return _name(index) not in self.errors and self._load(slot, index, f'{slot}/{_name(index)}')
+
+    def _load(self, slot: int, index: Any, purpose: str) -> bool:
         if _name(index) in self._refused:
             return False
-        if self._key is not None:
-            deque(SeededBatch([index] * (slot + 1), self._key), 0)  # seeds as for this slot
         try:
-            self._samples[slot] = self._loader.dataset[index]
+            self._samples[slot] = _name(index), self._draw(index, purpose)
         except Exception as error:
             self.errors[_name(index)] = index, error
             return False
-        self.errors.pop(_name(index), None)
         if slot == self._size - 1:
             self._generators = generator_states()
         return True
 
+    def drew(self, index: Any, files: list[str]) -> bool:
+        """Whether the file at fault is one that the sample's pipeline picked at random."""
+        if len(files) != 1 or any(files[0].endswith(own)
+                                  for own in files_of(self._loader.dataset, index) if own):
+            return False
+        for number in range(_OTHER_DRAWS):
+            with contextlib.suppress(Exception):
+                self._draw(index, f'other/{number}')
+                return True
+        return False
+
     def collate(self) -> Any:
         restore_generators(self._generators)  # where a worker's would stand
-        samples = [self._samples[slot] for slot in range(self._size)]
+        samples = [self._samples[slot][1] for slot in range(self._size)]
         return self._loader.collate_fn(
             samples[0] if self._loader.batch_sampler is None else samples)
 
@@ -110,6 +137,8 @@ class SampleMender:
         if fetched.indices is None:
             return fetched
         run = self._run
+        if self._batches == 1 and isinstance(fetched.indices[0], numbers.Integral):
+            self._ledger.require_numbered_samples()
         # They are replaced even if they load by now, so that the run can be reproduced.
         refused = {_name(index) for each in self._ledger.at(run.position.iter + 1, 'sample')
                    if each.rank in (None, run.ranks.rank) for index in each.samples}
@@ -137,12 +166,11 @@ class SampleMender:
         for pause in (0, *_PAUSES):
             if not batch.errors.keys() <= self._known:
                 time.sleep(pause)
-            for slot in batch.missing:
-                batch.load(slot, indices[slot])
+            batch.load_own()
         whole = not batch.missing
-        for slot in batch.missing:
-            if not any(batch.load(slot, index) for index in self._stand_ins(indices, slot)
-                       if _name(index) not in batch.errors):
+        while batch.missing:
+            slot = batch.missing[0]
+            if not any(batch.load_stand_in(slot, each) for each in self._stand_ins(indices, slot)):
                 self._fail_wholly(batch)
         self._record(batch)
         try:
@@ -196,15 +224,18 @@ class SampleMender:
         if not batch.errors:
             return
         run, iteration = self._run, self._run.position.iter + 1
-        dataset, news = run.loader.dataset, []
+        dataset, failures, news = run.loader.dataset, [], []
+        for index, error in batch.errors.values():
+            files = files_of(dataset, index, error)
+            failures.append(Incident(
+                'sample', [(iteration, iteration)], run.ranks.rank, [ledger.as_stored(index)],
+                files, transform_of(dataset, error), describe(error),
+                drawn=batch.drew(index, files) or None))
         with self._ledger.editing() as incidents:
             earlier = ledger.in_force(incidents, 'sample')
-            fresh = []
-            for index, error in batch.errors.values():
-                incident = Incident('sample', [(iteration, iteration)], run.ranks.rank,
-                                    [ledger.as_stored(index)], files_of(dataset, index, error),
-                                    transform_of(dataset, error), describe(error))
-                same = [each for each in earlier
+            fresh: list[Incident] = []
+            for incident in failures:
+                same = [each for each in (*earlier, *fresh)
                         if (each.files or each.samples) == (incident.files or incident.samples)]
                 own = next((each for each in same if each.rank == incident.rank
                             and each.samples == incident.samples), None)

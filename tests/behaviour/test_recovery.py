@@ -15,7 +15,7 @@ from harness.faults import with_scaler
 from harness.jobs import wait_for
 from harness.troubles import assert_reproduced, finish, incidents, plan, troubled
 from mm_trainhooks.cli import main
-from mm_trainhooks.recovery import ledger
+from mm_trainhooks.recovery import ledger, samples
 from mm_trainhooks.stopping import clusters
 
 # Long enough for a loss to have a level, and to stay above it.
@@ -92,6 +92,16 @@ def test_dict_indices_in_batches_of_one_from_the_first_sample_to_the_last(tmp_pa
     job.launch(at={11: 'SIGTERM'}, expect=75)
     assert 'images/0011.jpg' in job.launch().log
     assert [step['indices'][0] for step in job.steps] == [2, 2, *range(2, 11), 10]
+    assert_reproduced(job, env={})
+
+
+def test_a_corrupt_file_that_other_samples_draw_counts_once(tmp_path):
+    job = troubled(tmp_path, dict(corrupt=[7]), dict(max_samples=2), samples=16, epochs=10,
+                   dataset='harness.troubles.Mosaics', validate=False, stock_checkpoints=None,
+                   before=lambda: setattr(samples, '_PAUSES', (0, 0)))
+    assert job.launch().log.count('puts another sample in the place of') == 1
+    entries = ledger.read(job.work_dir)
+    assert len(entries) > 4 and all(bool(each.drawn) != (each.samples == [7]) for each in entries)
     assert_reproduced(job, env={})
 
 
@@ -188,6 +198,51 @@ def test_steps_that_keep_failing_lead_to_a_rollback(tmp_path, faults):
     assert (kind, action) == ('divergence', 'rolled back')
     assert {action for _, _, action in earlier} == {'undone'}
     assert_reproduced(job)
+
+
+@pytest.mark.parametrize('nan, recovery', [([3, 6, *range(20, 25)], dict(max_steps=5)),
+                                           (range(33, 37), {})], ids=['budget', 'run'])
+def test_updates_that_fail_in_a_row_lead_to_a_rollback_before_the_end_of(tmp_path, nan, recovery):
+    job = troubled(tmp_path, dict(nan=nan), recovery)
+    finish(job)
+    assert incidents(job)[-1][::2] == ('divergence', 'rolled back')
+
+
+def test_a_rollback_leaves_a_persons_entries_in_force(tmp_path):
+    job = troubled(tmp_path, dict(raises=range(20, 23)))
+    job.work_dir.mkdir()
+    (job.work_dir / ledger.NAME).write_text(json.dumps({'incidents': [
+        dict(kind='step', iterations='17-18', error='bad labels'), dict(kind='step', iterations=19),
+        dict(kind='step', iterations=33, error='bad labels')]}))
+    finish(job)
+    assert [action for _, _, action in incidents(job)] == [
+        *['passed over'] * 3, 'undone', 'undone', 'rolled back']
+
+
+def test_a_hook_that_always_raises_is_blamed_and_spoils_no_later_run(tmp_path):
+    job = troubled(tmp_path, epochs=1)
+    for code in (75, 75, 1):
+        job.launch(at=dict.fromkeys(range(1, 13), lambda runner: runner.modle), expect=code)
+    assert 'Most likely Recorder has a mistake' in job.status['reason']
+    job.launch()
+    assert weights(job) == weights(without_the_hook(job))
+
+
+def test_entries_that_could_match_nothing_are_named(tmp_path):
+    job = troubled(tmp_path, epochs=1)
+    job.work_dir.mkdir()
+
+    def launch(*entries, expect=0):
+        (job.work_dir / ledger.NAME).write_text(json.dumps({'incidents': entries}))
+        return job.launch(expect=expect).log
+
+    assert 'incident 1: "samples" has "7.jpg"; give the' in launch(
+        dict(kind='sample', iterations='1-12', samples='7.jpg'), expect=1)
+    log = launch(dict(kind='sample', iterations='1-12', samples='7, 8'),
+                 dict(kind='update', iterations=3, source='SGD'),
+                 dict(kind='metric', iterations=12, source='CocoMetric'))
+    assert not {7, 8} & {index for step in job.steps for index in step['indices']}
+    assert 'drops this update' in log and 'CocoMetric: no score", but this validation has' in log
 
 
 @pytest.mark.parametrize('options', [dict(plateau=True), dict(ranks=2, loop='iter')], ids=str)

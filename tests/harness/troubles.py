@@ -6,6 +6,7 @@ With several ranks, faults of the net strike rank 1 alone.
 """
 import json
 import os
+import random
 from pathlib import Path
 
 import torch
@@ -77,6 +78,13 @@ class Samples(toy.Samples):
         self.pipeline[0]({'index': index, **self.get_data_info(index)})
         sample = super().__getitem__(index)
         return {**sample, 'noise': torch.zeros(5)} if index in planned('misshapen') else sample
+
+
+class Mosaics(Samples):
+    def __getitem__(self, index):
+        if self.training:
+            super().__getitem__(random.randrange(len(self)))
+        return super().__getitem__(index)
 
 
 class DictIndices(Sampler):

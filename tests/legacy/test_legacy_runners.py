@@ -4,7 +4,7 @@ import pytest
 import torch
 from mmcv.runner import HOOKS, RUNNERS, EpochBasedRunner, Fp16OptimizerHook
 
-from harness import Job, legacy_job
+from harness import Job, legacy_job, troubles
 
 
 def resumes_exactly(job, *stops):
@@ -210,3 +210,19 @@ def test_a_stamp_that_stock_resume_carried_along_is_ignored(tmp_path):
     job.launch(at={('after_train_epoch', 12): 'SIGTERM'}, expect=75)
     job.launch(hooks=[], resume=job.checkpoints[-1], at={26: 'SIGKILL'}, expect=-9)
     assert 'Resuming at iteration 24 (epoch 2, batch 0)' in job.launch().log
+
+
+def test_the_save_best_of_mmseg_does_without_a_score(tmp_path):
+    def use_its_hook():
+        class EvalHook(mmseg_core.EvalHook):
+            def __init__(self, *args, test_fn, **kwargs):
+                super().__init__(*args, **kwargs)
+                mmseg_apis.single_gpu_test = test_fn
+
+        legacy_job.EvalHook = EvalHook
+
+    mmseg_core, mmseg_apis = map(pytest.importorskip, ('mmseg.core', 'mmseg.apis'))
+    job = troubles.troubled(tmp_path, dict(metric=[12]), epochs=2, before=use_its_hook)
+    job.launch()
+    assert troubles.incidents(job) == [('metric', [(12, 12)], 'no score')]
+    assert job.result['best'] == job.events('validation')[0]['score']

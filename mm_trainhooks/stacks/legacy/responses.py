@@ -10,6 +10,12 @@ from ...recovery.responses import NoOutputs, Responses, Scoring
 from .parts import OptimizerHook
 
 
+def _save_if_scored(original: Callable[..., Any], runner: Any, key_score: Any) -> None:
+    """MMCV's hook makes this test itself. mmseg's does not."""
+    if key_score is not None:
+        original(runner, key_score)
+
+
 class LegacyResponses(Responses):
     def _leave_out_step(self) -> None:
         run, runner = self._run, self._run.runner
@@ -27,10 +33,12 @@ class LegacyResponses(Responses):
             if hasattr(hook, 'evaluate') and hasattr(hook, 'dataloader'):
                 patches.wrap(hook, 'evaluate',
                              functools.partial(self._evaluate, hook.dataloader.dataset, scoring))
+            if hasattr(hook, '_save_ckpt'):
+                patches.wrap(hook, '_save_ckpt', _save_if_scored)
 
     def _evaluate(self, dataset: Any, scoring: Scoring, original: Callable[..., Any], *args: Any,
                   **kwargs: Any) -> Any:
-        """Rank 0 alone scores the gathered results. The hook takes None for no score."""
+        """Rank 0 alone scores the gathered results. None is no score."""
         name = f'{type(dataset).__name__}.evaluate'
         if not scoring.withholds(name):
             try:
