@@ -6,7 +6,9 @@ or a hang that HangWatchdogHook ends, the command starts again. Exits with the j
 from __future__ import annotations
 
 import argparse
+import re
 
+from ..base.arguments import UsageError
 from ..launching import hook_list
 from ..launching.launcher import Launcher
 
@@ -19,4 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     hooks = [hook for text in args.hooks for hook in hook_list.parse(text)]
-    return Launcher(args.command, hook_list.as_text(hooks)).run()
+    if not args.command[0]:
+        raise UsageError('the first word of the command is empty, as from a variable that is unset')
+    sets_variables = re.match(r'\w+=', args.command[0]) is not None  # a shell's syntax
+    return Launcher(['env'] * sets_variables + args.command, hook_list.as_text(hooks)).run()

@@ -8,9 +8,31 @@ from typing import Any, Sequence
 
 from ..base.arguments import UsageError
 
+_WORDS = {'true': True, 'false': False, 'none': None, 'null': None}
+
+
+class _Gather(argparse.Action):
+    """A second --hooks adds to the first. One with no hook clears the list."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        earlier = namespace.hooks if values and namespace.hooks is not self.default else []
+        renewed = {text.partition('(')[0].strip().lower() for text in values}
+        namespace.hooks = [text for text in earlier
+                           if text.partition('(')[0].strip().lower() not in renewed] + values
+
+
+def _value(key: str | None, node: ast.expr) -> Any:
+    if isinstance(node, ast.Name):  # `false`, or a word whose quotes the shell has taken
+        return _WORDS.get(node.id.lower(), node.id)
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        raise ValueError(f"{key} must be a plain value, such as 3, 'text' or False") from None
+
 
 def add_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--hooks', nargs='*', default=['AutoResumeHook'], metavar='HOOK',
+                        action=_Gather,
                         help='hooks to add, as AutoResumeHook or "AutoResumeHook(keep=3)"; '
                              'AutoResumeHook by default')
 
@@ -31,7 +53,7 @@ def parse(text: str) -> list[tuple[str, dict[str, Any]]]:
             if name.lower() not in known or getattr(node, 'args', None):
                 raise ValueError(f'the hooks are {", ".join(known.values())}, and take keyword '
                                  'arguments')
-            parsed.append((known[name.lower()], {word.arg: ast.literal_eval(word.value)
+            parsed.append((known[name.lower()], {word.arg: _value(word.arg, word.value)
                                                  for word in getattr(node, 'keywords', ())}))
     except (SyntaxError, AttributeError):
         raise UsageError(f'--hooks {text!r} is not a hook; try AutoResumeHook or '

@@ -1,6 +1,7 @@
 """Starts a command, and decides each time it ends whether to start it again."""
 from __future__ import annotations
 
+import errno
 import signal
 from typing import Sequence
 
@@ -29,12 +30,16 @@ class Progress:
         self.idle = 0
         self._starts: set[int] = set()
         self._promised = False
+        self._incidents: set[str] = set()
 
     def add(self, outcome: Outcome) -> None:
         if outcome.start is not None and outcome.start not in self._starts:
             self._starts.add(outcome.start)
             self.idle, self._promised = 0, False
-        if outcome.status.get('relaunch'):
+        incident = str(outcome.status.get('reason')).partition(':')[0]  # what failed, and where
+        # The same incident again means that its record was lost, and the budgets with it.
+        if outcome.status.get('relaunch') and incident not in self._incidents:
+            self._incidents.add(incident)
             self.idle, self._promised, self._starts = 0, False, set()  # a rollback goes back
         elif outcome.saved and not self._promised:
             # Taken on trust once: a script may wipe its work dir, and would loop for ever.
@@ -68,7 +73,9 @@ class Launcher:
         except OSError as error:
             if error.filename != self._words[0]:
                 raise
-            raise UsageError(f'{self._words[0]} could not be started: {error.strerror}') from None
+            advice = '. Put `bash` or `python` before it' * (error.errno == errno.ENOEXEC)
+            raise UsageError(
+                f'{self._words[0]} could not be started: {error.strerror}{advice}') from None
         self._signals.drain()
         outcome = Outcome(attempt.code or 0, attempt.notes)
         if outcome.notes:

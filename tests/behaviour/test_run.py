@@ -1,5 +1,7 @@
 """`mm-trainhooks run`: what it restarts, what it does not, and what it says."""
+import argparse
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import STACK, main
+from harness import STACK, main, troubles
 from harness.jobs import wait_for
 from harness.launched import HOOK, Launched, signal_the_launcher
 from mm_trainhooks import hooks
@@ -122,7 +124,8 @@ def test_the_job_has_a_say(tmp_path, field, value, launches, words):
     def note_it(launch):
         code, = launch.wait(None).codes
         if code:
-            status.write(job.work_dir, {**job.status, field: value})
+            status.write(job.work_dir, {**job.status, field: value,
+                                        'reason': f'step at iteration {job.launches}: failed'})
         return code
 
     job = Launched(tmp_path, **SHORT)
@@ -145,6 +148,22 @@ def test_a_script_that_picks_a_new_work_dir_is_not_started_a_third_time(tmp_path
     said = job.run(dict(before=in_a_new_folder, at={11: 'raise'}), expect=1)
     assert 'nothing will resume' in said and 'each launch has a new work dir' in said
     assert job.launches == 2
+
+
+def test_a_script_that_wipes_the_record_of_its_incidents_does_not_loop(tmp_path):
+    job = Launched(tmp_path, net='harness.troubles.Net', drive=troubles.drive,
+                   env=troubles.plan(raises=[3]), **SHORT)
+    said = job.run(dict(before=lambda: shutil.rmtree(job.work_dir, ignore_errors=True)),
+                   hooks=['RecoveryHook'], expect=75)
+    assert 'got no further' in said and job.launches <= 5
+
+
+def test_a_mistake_in_the_record_of_incidents_is_not_tried_again(tmp_path):
+    job = Launched(tmp_path, **SHORT)
+    job.work_dir.mkdir()
+    (job.work_dir / 'recovery.json').write_text('{"incidents": [],}')
+    assert 'not valid JSON' in job.run(hooks=['RecoveryHook'], expect=2)
+    assert job.launches == 1
 
 
 def test_a_hook_of_the_config_stays_single_and_takes_the_arguments(tmp_path):
@@ -229,6 +248,24 @@ def test_names_of_hooks_are_known_without_importing_them():
     typed = hook_list.parse('''mm_trainhooks.autoresumehook(out_dir="é ' x",keep=3),GradChecker''')
     assert hook_list.parse(hook_list.as_text(typed)) == typed == [
         ('AutoResumeHook', dict(out_dir="é ' x", keep=3)), ('GradChecker', {})]
+
+
+def test_hooks_as_people_type_them():
+    parser = argparse.ArgumentParser()
+    hook_list.add_argument(parser)
+    given = parser.parse_args(['--hooks', 'GradChecker', 'RecoveryHook(spike=none)', '--hooks',
+                               'gradchecker(on_nonfinite=skip)', 'AutoResumeHook(exact=false)'])
+    assert hook_list.parse(','.join(given.hooks)) == [
+        ('RecoveryHook', dict(spike=None)), ('GradChecker', dict(on_nonfinite='skip')),
+        ('AutoResumeHook', dict(exact=False))]
+
+
+def test_commands_as_people_type_them(tmp_path):
+    assert 'it is 1' in real_run(tmp_path, '--', 'A=1', 'sh', '-c', 'echo it is $A')
+    assert 'is empty' in real_run(tmp_path, '--', '', 'train.py', expect=2)
+    (tmp_path / 'train.sh').write_text('true')
+    (tmp_path / 'train.sh').chmod(0o755)
+    assert 'Put `bash` or' in real_run(tmp_path, '--', './train.sh', expect=2)
 
 
 def real_run(folder, *words, expect=0, **env):

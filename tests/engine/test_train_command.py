@@ -67,7 +67,7 @@ def test_the_flags_of_mmdet3d(configured):
     (['typo.py'], 'no config file at typo.py'),
     ([__file__, '--hooks', 'AutoResume'], 'the hooks are AutoResumeHook,'),
     ([__file__, '--hooks', 'AutoResumeHook(keep=0)'], 'keep=0'),
-    ([__file__, '--hooks', 'AutoResumeHook(keep=exit())'], 'malformed')])
+    ([__file__, '--hooks', 'AutoResumeHook(keep=exit())'], 'keep must be a plain value')])
 def test_mistakes_get_one_line(words, cause, capsys):
     assert main(['train', *words]) == 2
     assert cause in capsys.readouterr().err
