@@ -29,8 +29,13 @@ def redirect_loader(loader: DataLoader, iterate: Callable[[], Iterator[Any]], st
 
 def drop_persistent_workers(loader: DataLoader) -> None:
     """Persistent workers keep the index sampler and the dataset that they started with."""
-    stop_workers(getattr(loader, '_iterator', None))
+    stop_workers(persistent_iterator(loader))
     loader._iterator = None
+
+
+def persistent_iterator(loader: Any) -> Any:
+    """What holds a loader's persistent workers, once they have started."""
+    return getattr(loader, '_iterator', None)
 
 
 def stop_workers(iterator: Any) -> None:

@@ -155,6 +155,16 @@ class Run(ABC):
         return self.drivers
 
     @property
+    def steppers(self) -> dict[str, Any]:
+        """The optimizers and what wraps them, under stable names."""
+        return {f'the optimizer.{number}': each for number, each in enumerate(self.optimizers)}
+
+    @property
+    def schedulers(self) -> list[Any]:
+        """Those that are no hooks."""
+        return []
+
+    @property
     def should_stop(self) -> bool:
         return bool(getattr(self.runner, 'should_stop', False))
 

@@ -1,7 +1,7 @@
-"""A hook that rebuilds something in one epoch only is called again by a resume."""
+"""What a hook switches between epochs is switched again by a resume."""
 import pytest
 
-from harness import Job, stateful  # noqa: F401 - registers the hooks
+from harness import STACK, Job, adapting, stateful, toy  # noqa: F401 - registers the hooks
 
 RESUME = dict(type='AutoResumeHook')
 
@@ -47,3 +47,48 @@ def test_a_hook_that_only_writes_files_is_not_called_again(tmp_path):
     assert [path.read_text() for path in sorted(job.work_dir.glob('diary*'))] == [
         '12\n', '24\n', '36\n']
     assert len(job.events('noted')) == 1
+
+
+def adapted(folder, hook, **options):
+    return Job(folder, **{'hooks': [RESUME, hook], 'dataset': 'harness.adapting.Labelled',
+                          'stock_checkpoints': None, 'validate': False, **options})
+
+
+@pytest.mark.parametrize('hook, options', [
+    (dict(type='Curriculum'), dict(ranks=2, samples=96)),
+    (dict(type='Relabels', how='in place'), {}),
+    (dict(type='Relabels', how='behind a flag'), {}),
+    (dict(type='Retunes', what='clipping'), dict(clip=True)),
+    (dict(type='Retunes', what='hooks'), {}),
+    (dict(type='Anchors'), dict(net='harness.adapting.VeryWide', lr=1e-4)),
+    (dict(type='LooksAhead'), {}),
+    *[(dict(type='ShiftsAfterValidation'), dict(validate=True))] * (STACK == 'engine')],
+    ids=lambda value: ' '.join(value.values()) if 'type' in value else '')
+def test_what_adapts_to_training_comes_back_as_it_was(tmp_path, hook, options):
+    job = adapted(tmp_path, hook, **options)
+    logs = [job.launch(at={stop: 'SIGTERM'}, expect=75).log for stop in (16, 27)]
+    assert 'Not bit-exact' not in ''.join([*logs, job.launch().log])
+    job.assert_same_as_uninterrupted()
+    assert job.events('round') == job.uninterrupted().events('round')  # no call, so no file, twice
+
+
+@pytest.mark.parametrize('hook, words', [
+    (dict(type='NeedsItsHistory'), 'made in epoch 1 raised IndexError when it was repeated'),
+    (dict(type='Relabels', how='too large'), 'made in epoch 1 gave other values')])
+def test_a_switch_that_cannot_be_repeated_trains_on_and_says_so(tmp_path, hook, words):
+    job = adapted(tmp_path, hook)
+    job.launch(at={27: 'SIGTERM'}, expect=75)
+    assert f'Not bit-exact: the switch that {hook["type"]} {words}' in job.launch().log
+
+
+def test_a_change_that_persistent_workers_never_see_is_named(tmp_path):
+    job = adapted(tmp_path, dict(type='Curriculum'), workers=1, persistent=True, epochs=2)
+    assert 'Not bit-exact: a hook changed Labelled.shift, which persistent' in job.launch().log
+
+
+def test_under_a_changed_config_the_hook_decides_anew(tmp_path):
+    job = adapted(tmp_path, dict(type='Relabels', how='behind a flag'))
+    job.launch(at={27: 'SIGTERM'}, expect=75)
+    job.launch(hooks=[RESUME, dict(type='Relabels', how='never')], at={
+        28: lambda runner: toy.record('shift', by=stateful.loader_of(runner).dataset.shift)})
+    assert job.events('shift')[0]['by'] == 0

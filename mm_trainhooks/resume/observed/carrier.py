@@ -94,6 +94,10 @@ class Carrier(Listener):
             sizes[path] += encoder.size - size
         self._keep_to_limit(nodes, sizes, lost)
         self._hold_back(nodes, lost, set_up)
+        unseen = self._not_forgotten(self._observer.unseen_by_workers())
+        if unseen:
+            self.gaps.append(f'a hook changed {name_some(unseen, 3)}, which persistent workers do '
+                             'not see until a resume starts new ones')
         self.size = sum(sizes[path] for path in nodes)
         self.carried = list(dict.fromkeys(survey.holders[path].label(name)
                                           for path, fields in nodes.items() for name in fields))
@@ -131,10 +135,13 @@ class Carrier(Listener):
                 if is_flag(survey.first_mark((path, name)), node)
                 and (path, name) not in self._observer.derived]
 
+    def _not_forgotten(self, labels: list[str]) -> list[str]:
+        return [name for name in labels
+                if not self._forget & {name.lower(), name.lower().partition('.')[0]}]
+
     def _hold_back(self, nodes: Nodes, lost: dict[str, str], set_up: list[Holder]) -> None:
         """A flag says that something was done. If that is lost, so must the flag be."""
-        guarded = [name for name in self._observer.data_changes()
-                   if not self._forget & {name.lower(), name.lower().partition('.')[0]}]
+        guarded = self._not_forgotten(self._observer.data_changes())
         flagged = [(path, name) for path in nodes if not path.startswith('model')
                    for name in self._flags(nodes, path)]
         if guarded and (flagged or self._run.loader.num_workers or guarded[0].startswith('the ')):

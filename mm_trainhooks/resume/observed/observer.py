@@ -1,20 +1,21 @@
 """Watches a run's modules, hooks and runner, and knows which of their attributes have changed."""
 from __future__ import annotations
 
-import contextlib
+import enum
 import io
 from collections import Counter
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
 
-from ...base import attributes
+from ...base import attributes, torch_internals
 from ...base.attributes import ATOMS
-from ...base.contents import checksum, leaves
+from ...base.contents import leaves
 from ...base.patching import has_state, patched_names
 from ...data.pipelines import transforms
 from ...run.protocol import Run
 from .holders import GONE, LAYER
+from .surroundings import ON_ANY_STEPPER, Changes, Surroundings, Values, survey_data
 from .survey import Marks, Slot, Survey
 from .values import Encoder, UnsaveableError
 
@@ -22,13 +23,24 @@ from .values import Encoder, UnsaveableError
 _NOT_THE_RUNNERS_STATE = frozenset({'should_stop', '_stepping', '_last_run', 'data_batch'})
 _CHANGED = '_mm_trainhooks_changed'  # on the runner, which may train again in this process
 _SMALL_BYTES = 2**20
+_EARLIEST_DATE = 1e9  # as `time.time()` gives it
+
+
+class Stage(enum.IntEnum):
+    """In the order in which they come, for one value of the runner's `epoch`."""
+
+    AFTER_VALIDATION = -1
+    BEGIN = 0
+    END = 1
 
 
 class Effect(NamedTuple):
-    """Of one call of a hook. `rebuilt` names what only that call can bring about."""
+    """Of one call of a hook. `rebuilt` names what it changed outside the carried state."""
 
     rebuilt: list[str]
     replaces_only: bool  # so that a later call with the same effect makes this one needless
+    changes: Changes
+    needs_call: bool  # or the values of `changes` stand for it
 
 
 def foreign_hooks(run: Run) -> dict[str, Any]:
@@ -52,6 +64,13 @@ def is_flag(*marks: Any) -> bool:
         type(mark) is bool for mark in marks)
 
 
+def _is_table_of_floats(value: Any) -> bool:
+    """Such as a norm for each layer. One or two are more often times, which belong to a launch."""
+    items = value.values() if isinstance(value, dict) else value
+    return type(value) in (list, tuple, dict) and len(value) > 2 and all(
+        type(item) is float and abs(item) < _EARLIEST_DATE for item in items)
+
+
 class Observer:
     """Build it before any hook has set itself up, and call `begin` once all have."""
 
@@ -59,12 +78,14 @@ class Observer:
         self._run = run
         self.survey = self._new_survey()
         self.survey.settle(sums=False)
+        self._early_modules = {module: dict(vars(module)) for module in run.model.modules()}
         self.began = False
         # Saved from now on, even when they are back at the value that a launch starts with.
         self.sticky: set[Slot] = set()
         # Restored only under the same config, since they may follow from it.
         self.derived: set[Slot] = set()
         self._lasting: list[str] = []
+        self._unaware: tuple[Any, list[str]] | None = None  # workers, and what they have missed
         self._data: Survey | None = None
         # Of the latest loader, and of the first, to which MMCV's runners go back in each epoch.
         self._pipelines: dict[Any, list[str]] = {}
@@ -73,12 +94,16 @@ class Observer:
         run = self._run
         survey = Survey(_outside_state, run.model, {
             **{f'any hook.{number}': hook for number, hook in enumerate(run.hooks)},
-            **{f'the optimizer.{number}': each for number, each in enumerate(run.optimizers)},
+            **run.steppers,
             'the model': run.model, 'the wrapped model': run.wrapped_model,
             'the logger': run.logger, 'the loader': run.loader, 'the dataset': run.loader.dataset,
             **run.machinery})
         if whole:
             survey.add_model()
+            for path, stepper in run.steppers.items():
+                kind = stepper.__class__
+                if not attributes.is_the_stacks(kind) and attributes.package_of(kind) != 'torch':
+                    survey.add(path, stepper, attributes.set_by_the_stack(kind) | ON_ANY_STEPPER)
         for path, owner in {**foreign_hooks(run), **(run.drivers if whole else {})}.items():
             if not has_state(owner):  # then it has said what its state is
                 survey.add(path, owner, attributes.set_by_the_stack(owner.__class__)
@@ -94,19 +119,27 @@ class Observer:
         self._note_data()
 
     def _made_from_weights_or_chance(self, early: Survey) -> Iterator[Slot]:
-        """Tensors from a hook's set-up, which a later launch would make from other weights."""
-        weights = None
-        for (path, name), sums in self.survey.checksums().items():
-            holder = self.survey.holders[path]
-            if not (holder.ancestors or [holder])[-1].path.startswith('hook.') or (
-                    early.first_mark((path, name)) == self.survey.first_mark((path, name))):
-                continue
-            weights = weights or set(map(checksum, self.survey.model_tensors().values()))
-            tensors = [leaf for _, leaf in leaves(holder.fields()[name])
-                       if isinstance(leaf, torch.Tensor)]
-            if tensors and (weights.issuperset(sums) or sum(
-                    each.numel() * each.element_size() for each in tensors) < _SMALL_BYTES):
-                yield path, name
+        """Values from a hook's set-up, which a later launch would make from other weights."""
+        modules, self._early_modules = self._early_modules, {}
+        shapes = {each.shape for each in self.survey.model_tensors().values()}
+        for path, holder in self.survey.holders.items():
+            of_hook = (holder.ancestors or [holder])[-1].path.startswith('hook.')
+            before = modules.get(holder.instance) if holder.in_model else None
+            if before is not None:
+                new = {name: value for name, value in vars(holder.instance).items()
+                       if value is not before.get(name) and name in holder.fields()}
+            else:
+                new = {name: value for name, value in holder.fields().items()
+                       if early.first_mark((path, name)) != self.survey.first_mark((path, name))
+                       } if of_hook else {}
+            for name, value in new.items():
+                if (path, name) in self.survey.checksums():
+                    tensors = [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+                    if tensors and (all(each.shape in shapes for each in tensors) or sum(
+                            each.numel() * each.element_size() for each in tensors) < _SMALL_BYTES):
+                        yield path, name
+                elif _is_table_of_floats(value):
+                    yield path, name
 
     def changed(self) -> list[Slot]:
         slots = {*self.sticky, *self.survey.changed()}
@@ -116,20 +149,14 @@ class Observer:
 
     # What no checkpoint holds: the loader, its pipeline and the optimizer's groups.
 
-    def _survey_data(self, root: Any) -> Survey:
-        run = self._run
-        survey = Survey(attributes.is_machinery, given={
-            'model': run.model, **run.machinery, **foreign_hooks(run)})
-        survey.add('data', root, frozenset({'_iterator'}))
-        survey.settle(sums=False)
-        return survey
-
     def _pipeline(self) -> list[str]:
         return [each.__class__.__name__ for each in transforms(self._run.loader.dataset)]
 
     def _note_data(self) -> None:
-        loader = self._run.loader
-        self._data = self._survey_data(loader.dataset) if foreign_hooks(self._run) else None
+        loader, hooks = self._run.loader, foreign_hooks(self._run)
+        self._data = survey_data(self._run, loader.dataset, hooks) if hooks else None
+        if self._data:
+            self._data.settle(sums=False)
         self._pipelines = {**dict(list(self._pipelines.items())[:1]), loader: self._pipeline()}
 
     def data_changes(self) -> list[str]:
@@ -149,31 +176,50 @@ class Observer:
                 names.append(holder.label(name))
         return list(dict.fromkeys([*self._lasting, *names]))
 
-    @contextlib.contextmanager
-    def between_epochs(self, at_end: bool) -> Iterator[list[Effect]]:
-        """Around one hook's call. Afterwards the list holds its effect.
+    def unseen_by_workers(self) -> list[str]:
+        """Changes of the dataset that persistent workers lack, and a resume's will have."""
+        workers, names = self._unaware or (None, [])
+        return names if workers is torch_internals.persistent_iterator(self._run.loader) else []
+
+    def between_epochs(self, call: Callable[[], None], stage: Stage,
+                       values: Values | None = None) -> Effect | None:
+        """Makes one hook's call, and then gives its surroundings `values`.
 
         At the end of an epoch hooks validate and write files, which a replay must not do. So
-        there, only a change of the data, the optimizer or the layers counts.
+        there, only a change of the data, the optimizer or the layers counts. A call after a
+        validation cannot be made again, so it has an effect only if values can stand for it.
         """
-        run, effects = self._run, []  # type: ignore[var-annotated]
-        self._lasting = self.data_changes()
-        loader, groups = run.loader, self._groups()
-        data, before = self._survey_data(loader), self.survey.marks()
-        try:
-            yield effects
-        finally:
-            self._note_data()
-        rebuilt = [f'{path}.{name}' for path, name in data.changed()]
-        numeric = any(type(data.first_mark(slot)) in (int, float) for slot in data.changed())
+        run = self._run
+        lasting, loader, parts = self.data_changes(), run.loader, self._moving_parts()
+        surroundings, before = Surroundings(run, foreign_hooks(run)), self.survey.marks()
+        call()
+        surroundings.put(values or [])
+        changes = surroundings.changes()
+        if stage == Stage.AFTER_VALIDATION and (
+                len(changes.values) < len(changes.slots) or loader is not run.loader):
+            return None
+        self._lasting = lasting
+        self._note_data()
+        self._note_workers(surroundings.labels(changes.slots, 'data.dataset'))
+        rebuilt = [f'{path}.{name}' for path, name in changes.slots]
+        if stage == Stage.AFTER_VALIDATION:
+            return Effect(rebuilt, True, changes, needs_call=False)
         rebuilt += ['the loader'] * (loader is not run.loader)
-        others = ['the optimizer'] * (groups != self._groups())
-        others += self._absorb(before, at_end)
-        effects.append(Effect(rebuilt + others, not others and not numeric))
+        others = ['the optimizer'] * (parts != self._moving_parts())
+        others += self._absorb(before, stage == Stage.END)
+        return Effect(rebuilt + others, not others and not changes.of_numbers, changes,
+                      needs_call=bool(others) or loader is not run.loader or not changes.is_whole)
 
-    def _groups(self) -> list[list[int]]:
-        return [list(map(id, group['params'])) for optimizer in self._run.optimizers
-                for group in optimizer.param_groups]
+    def _note_workers(self, names: list[str]) -> None:
+        workers = torch_internals.persistent_iterator(self._run.loader)
+        if workers is not None and names:
+            self._unaware = workers, list(dict.fromkeys([*self.unseen_by_workers(), *names]))
+
+    def _moving_parts(self) -> list[list[int]]:
+        run = self._run
+        return [list(map(id, parts)) for parts in (
+            run.hooks, run.steppers.values(), run.schedulers,
+            *(group['params'] for each in run.optimizers for group in each.param_groups))]
 
     def _absorb(self, before: Marks, at_end: bool) -> list[str]:
         """What a replay will make again becomes the new starting point."""

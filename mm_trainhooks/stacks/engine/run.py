@@ -96,6 +96,17 @@ class EngineRun(Driver):
             if getattr(self.runner, name) is not None}}
 
     @property
+    def steppers(self) -> dict[str, Any]:
+        return {**super().steppers,
+                **{f'the wrapper.{number}': each for number, each in enumerate(self._wrappers)}}
+
+    @property
+    def schedulers(self) -> list[Any]:
+        built = self.runner.param_schedulers or []
+        return [each for group in (built.values() if isinstance(built, dict) else [built])
+                for each in group]
+
+    @property
     def model(self) -> torch.nn.Module:
         model = self.runner.model
         return model.module if is_model_wrapper(model) else model
