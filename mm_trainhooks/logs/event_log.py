@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import struct
 from pathlib import Path
@@ -37,6 +38,14 @@ class EventLog(Journal):
         if begun is not None:
             shutil.move(str(begun), self.file(begun.name))
         writer.log_dir, writer.filename_suffix = str(self.path), self.suffix
+
+
+def stock_events(folder: Path, record_id: str | None) -> Iterator[Path]:
+    """The event files in `folder`, but for those of other records than this."""
+    for path in folder.glob(EVENT_FILES):
+        owner = re.search(r'(?:\.\d+\.\d+|\.joined)\.([0-9a-f]{8})$', path.name)
+        if owner is None or owner[1] == record_id:
+            yield path
 
 
 def is_torchs(writer: Any) -> bool:

@@ -19,6 +19,7 @@ from ..base import files
 Moment = Tuple[int, int]
 SOME_VALIDATION = (-1, 1)  # whose row does not tell; taken to follow the row before it
 Row = Tuple[Optional[Moment], bytes]
+Reader = Callable[[Path, Moment], Iterable[Row]]
 Mark = Dict[str, List[int]]  # for each file: its size, and a checksum of its last bytes
 
 _CHECKED_BYTES = 256
@@ -38,16 +39,20 @@ def _copy_start(source: Path, target: Path, size: int) -> None:
             files.write_all(copy, original.read(min(_CHUNK, size - start)))
 
 
+def timestamp_in(text: str) -> float | None:
+    """The last of those that the stacks name a launch by."""
+    try:
+        return time.mktime(time.strptime(re.findall(r'\d{8}_\d{6}', text)[-1], '%Y%m%d_%H%M%S'))
+    except (IndexError, ValueError):
+        return None
+
+
 def begun_at(path: Path) -> float:
     """By its name where that tells, since copying a work dir changes the times of its files."""
     seconds = re.match(r'events\.out\.tfevents\.(\d+)', path.name)
     if seconds:
         return int(seconds[1])
-    stamps = re.findall(r'\d{8}_\d{6}', '/'.join(path.parts[-3:]))
-    try:
-        return time.mktime(time.strptime(stamps[-1], '%Y%m%d_%H%M%S'))
-    except (IndexError, ValueError):
-        return path.stat().st_mtime
+    return timestamp_in('/'.join(path.parts[-3:])) or path.stat().st_mtime
 
 
 class Journal(ABC):

@@ -2,53 +2,50 @@
 from __future__ import annotations
 
 import functools
-import glob
+import itertools
 import os
-import sys
+import re
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable
 
 from ..base import files
 from ..base.arguments import is_url
 from ..checkpoints import rank_state
 from ..checkpoints.format import Line, Stamp
-from ..run.events import Listener
 from ..run.protocol import Run
 from ..run.state import Checkpoint
-from .courier import Courier, cut_exit_short
-from .event_log import EVENT_FILES, EventLog, close_writer, event_rows, is_torchs
-from .journal import Journal, Moment, Row, begun_at, join
+from .closing import LogCloser
+from .event_log import EVENT_FILES, EventLog, close_writer, event_rows, is_torchs, stock_events
+from .journal import Journal, Moment, Reader, begun_at, join
 from .json_log import JsonLog, json_rows
+from .origin import Origin
 from .records import Record, Records
 from .tracker import Tracker
 
 PART = 'logs'
-CLOSING_SECONDS = 5  # for all trackers together, at a suspension or a failure
-EXIT_SECONDS = 2  # for Python's exit, after one of them did not answer
-LAST_ROWS_SECONDS = 60  # for each call, when training is over
+
+# Given a work dir, where its launches may have had a log if they kept no record.
+Places = Callable[[Path], Iterable[Path]]
 
 
-class LogKeeper(Listener, ABC):
+class LogKeeper(LogCloser):
     """A stack says where its logs are, and what their rows mean."""
 
     records: Records
     record: Record
 
     def __init__(self, run: Run) -> None:
-        self.run = run
+        super().__init__(run)
         run.parts[PART] = self
-        run.patches.set(run, 'close_loggers', self._suspend)
-        self.trackers: list[Tracker] = []
         self._chosen = False
         self._journals: dict[str, Journal] = {}
         self._writers: list[Any] = []
         self._saved: dict[str, Any] = {}  # our part of the checkpoint resumed from
-        self._parent: Record | None = None  # whose logs lead up to that checkpoint
+        self._without_history: list[str] = []
         self._validation_tags: set[str] = set()
         self._training_tags: set[str] = set()
-        self._abandoned = False
 
     # What a stack adds.
 
@@ -61,15 +58,15 @@ class LogKeeper(Listener, ABC):
         """Call `keep_json` and then `keep_events`, for each log. The position is final."""
 
     @abstractmethod
+    def launch_of(self, meta: dict[str, Any], work_dir: Path) -> float | None:
+        """When the launch that wrote a checkpoint began, or None if it was not in `work_dir`."""
+
+    @abstractmethod
     def moment_of_row(self, row: dict[str, Any]) -> Moment | None: ...
 
     @abstractmethod
     def moment_of_scalar(self, tag: str, step: int, validation: bool) -> Moment | None:
         """`validation` is whether the JSON log has this tag only in the rows of validations."""
-
-    @abstractmethod
-    def closers(self) -> dict[str, Callable[[], Any]]:
-        """By name, what closes each logger that is not one of `trackers`."""
 
     # Which record.
 
@@ -80,40 +77,50 @@ class LogKeeper(Listener, ABC):
         if not run.ranks.is_main:
             return
         self._saved = _our_part(checkpoint, path)
-        self._origin = self.records = records = Records(run.work_dir)
+        self.records = records = Records(run.work_dir)
         original = records.part_from_original()
         if original:
             run.say(f'This work dir is a copy of {original}, and keeps logs and tracker runs of '
                     'its own from here on.')
-        self._parent = records.with_id(self._saved.get('record'))
-        if self._parent is None and path and self._is_from_elsewhere(line, path):
-            self._origin = Records(Path(path).parent)
-            self._parent = self._origin.with_id(self._saved.get('record'))
-        self.record = self._record_of(line.number, goes_on=run.resumed and not new_line)
+        meta = checkpoint['meta'] if checkpoint else {}
+        self._origin = Origin(records, self._homes(line, path, meta) if checkpoint else (),
+                              self._saved.get('record'), functools.partial(self.launch_of, meta))
+        self._goes_on = run.resumed and not new_line
+        self.record = self._record_of(line.number, path)
         self._last_opened, self.record.opened = self.record.opened, time.time()
         self._chosen = True
         records.write()
         self.open_trackers()
 
-    def _is_from_elsewhere(self, line: Line, path: str) -> bool:
-        run = self.run
-        return (line.start_path is not None and not is_url(path)
-                and run.work_dir / line.start_path == Path(path)
-                and Path(path).parent not in run.state.stock_folders
-                and not files.is_inside(path, run.work_dir))
+    def _homes(self, line: Line, path: str | None, meta: dict[str, Any]) -> list[Path]:
+        """Where the checkpoint may have been written, the likeliest first."""
+        own = self.run.work_dir
+        config = str(meta.get(self.run.state.config_key))
+        named = ([self._saved['home']] if self._saved else
+                 re.findall(r"^work_dir ?= ?'(.+)'$", config, re.MULTILINE))
+        homes = list(map(Path, named))
+        if path is None or is_url(path) or not os.path.isfile(path):
+            return [own, *homes]
+        around = [*Path(path).resolve().parents, *Path(path).absolute().parents]
+        if line.start_path and own / line.start_path == Path(path):
+            return [*around, *homes, own]
+        return [own, *homes, *around]
 
-    def _record_of(self, line: int, goes_on: bool) -> Record:
-        records, parent = self.records, self._parent
+    def _record_of(self, line: int, path: str | None) -> Record:
+        records, saved, origin = self.records, self._saved, self._origin
         record = records.latest_of(line)
-        if not goes_on:
+        if not self._goes_on:
             return records.add(line) if record is None or record.saved else record
-        if parent is not None and parent in records.all and parent.line == line:
-            record = parent
+        if origin.record is not None and origin.records is records and origin.record.line == line:
+            record = origin.record
         elif record is None:
             record = records.add(line)
-            # The work dir was lost with its node, and `out_dir` has outlived it.
-            if (self._saved.get('home'), self._saved.get('line')) == (records.home, line):
-                record.trackers.update(self._saved['trackers'])
+            if (saved.get('home'), saved.get('line')) == (records.home, line):
+                record.trackers.update(saved['trackers'])
+                # The work dir was lost with its node, and `out_dir` has outlived it.
+                if origin.record is None and not files.is_inside(str(path), records.home):
+                    record.id, record.paths = saved['record'], dict(saved.get('outside', {}))
+                    origin.records, origin.record = records, record
         record.saved = True
         return record
 
@@ -135,82 +142,101 @@ class LogKeeper(Listener, ABC):
         if self._journals:
             paths = dict.fromkeys(str(journal.path) for journal in self._journals.values())
             run.say(f'All launches of this run log their scalars to {" and ".join(paths)}.')
+        if self._without_history:
+            run.say(f'No log that leads up to this checkpoint was found, so the rows up to '
+                    f'iteration {run.position.iter} are missing from '
+                    f'{" and ".join(dict.fromkeys(self._without_history))}.')
 
-    def keep_json(self, log: str, stock_path: Path, stock_pattern: str) -> Path:
-        """Where the rows go. `stock_pattern` finds those of launches that kept no record."""
-        path = self._place(log, stock_path, os.path.lexists,
-                           lambda name: stock_path.with_name(f'{name}_{stock_path.name}'))
-        journal = JsonLog(path, self.record.id)
+    def keep_json(self, log: str, usual: Path, stock: Places) -> Path:
+        """Where the rows go."""
+        record = self.record
+        # Outside the work dir, any other run may append to the usual name, with or without us.
+        outside = self.records.outside(record).get(log)
+        if outside and record.id not in Path(outside).name:
+            record.borrowed[log] = record.paths.pop(log)
+        shared = not files.is_inside(usual, self.run.work_dir)
+        path = self._place(log, usual, lambda path: not shared and not os.path.lexists(path),
+                           lambda name: usual.with_name(f'{name}_{usual.name}'))
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._go_back(log, journal, self._stock(stock_pattern),
+        self._go_back(log, JsonLog(path, record.id), stock,
+                      lambda place: filter(os.path.isfile, [place]),
                       functools.partial(json_rows, self._note_row))
         return path
 
-    def keep_events(self, log: str, writer: Any, folder: Path, stock_pattern: str) -> None:
+    def keep_events(self, log: str, writer: Any, folder: Path, stock: Places) -> None:
         """Point a `SummaryWriter` at `folder`, or one below it if that holds another run."""
         if not is_torchs(writer):
             self.run.warn(f'A {type(writer).__module__} writer is not known, so its TensorBoard '
                           'run may show steps twice after a kill.')
             return
         begun = close_writer(writer)
-        path = self._place(log, folder, lambda path: any(
-            file != begun for file in path.absolute().glob(EVENT_FILES)), folder.joinpath)
-        journal = EventLog(path, self.record.id)
-        stock = (file for file in self._stock(f'{stock_pattern}/{EVENT_FILES}') if file != begun)
-        self._go_back(log, journal, stock, functools.partial(event_rows, self._note_scalar))
+
+        def claim(path: Path) -> bool:
+            if path != folder:
+                return _make_new(path)  # of two runs that start together, one gets it
+            return all(file == begun for file in path.absolute().glob(EVENT_FILES))
+
+        journal = EventLog(self._place(log, folder, claim, folder.joinpath), self.record.id)
+        self._go_back(log, journal, stock,
+                      lambda place: set(stock_events(place, self._saved.get('record'))) - {begun},
+                      functools.partial(event_rows, self._note_scalar))
         journal.take_over(writer, begun)
         self._writers.append(writer)
 
-    def _stock(self, pattern: str) -> Iterator[Path]:
-        folder = glob.escape(str(self._origin.work_dir.absolute()))
-        return map(Path, glob.iglob(os.path.join(folder, pattern)))
-
-    def _place(self, log: str, usual: Path, taken: Callable[[Path], bool],
+    def _place(self, log: str, usual: Path, claim: Callable[[Path], bool],
                named: Callable[[str], Path]) -> Path:
         record, work_dir = self.record, self.run.work_dir
         if log not in record.paths:
             claimed = [self.records.where(each, log) for each in self.records.all]
             name = record.name + self.records.copy
             path = next((path for path in (usual, named(name))
-                         if not taken(path) and path not in claimed), named(f'{name}_{record.id}'))
+                         if path not in claimed and claim(path)), named(f'{name}_{record.id}'))
             record.paths[log] = files.relative(path.absolute(), work_dir.absolute())
             self.records.write()
         return work_dir / record.paths[log]
 
-    def _go_back(self, log: str, journal: Journal, stock: Iterable[Path],
-                 read: Callable[[Path, Moment], Iterable[Row]]) -> None:
+    def _source(self, log: str, journal: Journal) -> Journal:
+        """The log that a record kept up to the checkpoint."""
+        record, parent, kind = self.record, self._origin.record, type(journal)
+        if parent is not None and parent is not record:
+            return kind(self._origin.records.where(parent, log) or journal.path, parent.id)
+        if log in record.borrowed and self._goes_on:
+            return kind(self.run.work_dir / record.borrowed[log], record.id)
+        if parent is None and log in self._saved.get('outside', ()):  # of a work dir that is gone
+            return kind(Path(self._saved['outside'][log]), self._saved['record'])
+        return journal
+
+    def _go_back(self, log: str, journal: Journal, stock: Places,
+                 files_at: Callable[[Path], Iterable[Any]], read: Reader) -> None:
         """Make the log what it was at the checkpoint."""
-        run, record = self.run, self.record
+        run, source = self.run, self._source(log, journal)
         self._journals[log] = journal
-        kind, mark = type(journal), self._saved.get('marks', {}).get(log)
-        source = journal
-        if log in record.borrowed and self._parent is record:
-            source = kind(run.work_dir / record.borrowed[log], record.id)
-        elif self._parent is not None and self._parent is not record:
-            source = kind(self._origin.where(self._parent, log) or journal.path, self._parent.id)
         if not run.resumed:
             journal.restore(journal, {})
         elif run.nothing_to_do and source is journal and journal.files():
             journal.keep_whole()  # with what the closing hooks logged after the last checkpoint
-        elif mark is not None and source.fits(mark):
-            journal.restore(source, mark)
         else:
-            sources = {path.absolute(): begun_at(path) for path in source.files().values()}
-            if self._parent is None:
-                sources.update((path.absolute(), begun_at(path)) for path in stock
-                               if not self._is_of_a_record(path))
-            if kind is JsonLog and journal.path.absolute() in sources:
-                sources[journal.path.absolute()] = self._last_opened
-            paths = sorted(sources, key=lambda path: (sources[path], path))
-            limit = (run.position.iter, int(not run.validation_pending))
-            journal.replace(paths, join([functools.partial(read, path) for path in paths], limit))
-        record.borrowed.pop(log, None)
+            mark = self._saved.get('marks', {}).get(log)
+            places = list(stock(self._origin.records.work_dir))
+            # The others are for a work dir that has lost its index.
+            others = (type(journal)(place, self._saved['record']) for place in places)
+            fitting = None if mark is None else next(
+                (each for each in itertools.chain([source], others) if each.fits(mark)), None)
+            if fitting is not None:
+                journal.restore(fitting, mark)
+            else:
+                self._join(journal, source, (file for at in places for file in files_at(at)), read)
+        self.record.borrowed.pop(log, None)
 
-    def _is_of_a_record(self, path: Path) -> bool:
-        origin = self._origin
-        return any(path.name.endswith(f'.{record.id}') or any(
-            (origin.work_dir / own).absolute() == path.absolute() for own in record.paths.values())
-            for record in origin.all)
+    def _join(self, journal: Journal, source: Journal, stock: Iterable[Path], read: Reader) -> None:
+        run = self.run
+        own = {path: self._last_opened if path == journal.path else begun_at(path)
+               for path in source.files().values() if self._goes_on or source is not journal}
+        paths = self._origin.launches(stock, own, read, run.position.iter)
+        if not paths:
+            self._without_history.append(str(journal.path))
+        limit = (run.position.iter, int(not run.validation_pending))
+        journal.replace(paths, join([functools.partial(read, path) for path in paths], limit))
 
     def _note_row(self, row: dict[str, Any]) -> Moment | None:
         moment = self.moment_of_row(row)
@@ -226,6 +252,7 @@ class LogKeeper(Listener, ABC):
         if not self._chosen:
             return {}
         return {'record': self.record.id, 'line': self.record.line, 'home': self.records.home,
+                'outside': self.records.outside(self.record),
                 'trackers': dict(self.record.trackers), 'marks': self._marks()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -233,11 +260,11 @@ class LogKeeper(Listener, ABC):
 
     def _marks(self) -> dict[str, Any]:
         run = self.run
-        if run.phase != 'saving' and not run.state.stock_saves_are_whole:
-            return {}  # the loggers have yet to see this iteration
         try:
             for writer in self._writers:
                 writer.flush()
+            if run.phase != 'saving' and not run.state.stock_saves_are_whole:
+                return {}  # the loggers have yet to see this iteration
             return {log: journal.mark() for log, journal in self._journals.items()}
         except Exception as error:  # TensorBoard raises whatever ended its thread
             run.warn_once('marks', f'The logs could not be flushed for the checkpoint: {error}')
@@ -260,56 +287,13 @@ class LogKeeper(Listener, ABC):
         self.records.write()
         return True
 
-    def _suspend(self) -> None:
-        """The checkpoint is on disk. Close all loggers, and wait only briefly for them."""
-        if not self._chosen:
-            return
-        couriers = []
-        for name, close in self.closers().items():
-            couriers.append(Courier(self.run, name))
-            couriers[-1].send(close)
-        for tracker in self.trackers:
-            tracker.suspend()
-        self._abandoned = not self._wait_briefly(couriers)
-        for courier in couriers:
-            courier.close()
 
-    def _wait_briefly(self, others: Iterable[Courier] = ()) -> bool:
-        end = time.monotonic() + CLOSING_SECONDS
-        late = [courier.name for courier in (*(each.courier for each in self.trackers), *others)
-                if not courier.wait(max(end - time.monotonic(), 0))]
-        if late:
-            self.run.warn(f'Leaving without {" and ".join(late)}, which did not finish within '
-                          f'{CLOSING_SECONDS} s and may miss the last rows.')
-        return not late
-
-    def on_end(self, run: Run) -> None:
-        """The last checkpoint is on disk, and the stack closes its trackers as it always does."""
-        while self.trackers:
-            tracker = self.trackers[-1]
-            if not tracker.courier.wait_while_it_moves(LAST_ROWS_SECONDS):
-                run.warn(f'{tracker.name} has not answered for {LAST_ROWS_SECONDS} s, and misses '
-                         'the last rows.')
-            self._release(self.trackers.pop())
-
-    def on_error(self, run: Run, error: BaseException) -> None:
-        for tracker in self.trackers:
-            tracker.fail()
-        self._abandoned = not self._wait_briefly()
-
-    def on_close(self, run: Run) -> None:
-        if run.nothing_to_do:
-            self.on_end(run)
-        while self.trackers:
-            self._release(self.trackers.pop())
-        if self._abandoned:
-            code = getattr(sys.exc_info()[1], 'code', None)
-            cut_exit_short(code if isinstance(code, int) else 1, EXIT_SECONDS)
-
-    @staticmethod
-    def _release(tracker: Tracker) -> None:
-        tracker.courier.close()
-        tracker.patches.undo()
+def _make_new(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True)
+    except FileExistsError:
+        return False
+    return True
 
 
 def _our_part(checkpoint: Checkpoint | None, path: str | None) -> dict[str, Any]:

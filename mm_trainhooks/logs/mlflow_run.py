@@ -3,12 +3,28 @@ from __future__ import annotations
 
 import os
 import time
+from pathlib import Path
 from typing import Any, Callable, Mapping
 
+from ..base import files
 from . import internals
 from .tracker import Tracker
 
 _ID_VARIABLE = 'MLFLOW_RUN_ID'
+
+
+def follow_move(store: Path) -> None:
+    """A file store notes where artifacts go as absolute paths, which stay behind when it moves."""
+    import yaml  # type: ignore[import-untyped]
+
+    for pattern, key, below in (('*/meta.yaml', 'artifact_location', ''),
+                                ('*/*/meta.yaml', 'artifact_uri', 'artifacts')):
+        for path in store.glob(pattern):
+            meta, folder = yaml.safe_load(path.read_bytes()) or {}, path.parent / below
+            noted = str(meta.get(key))
+            # Any other ending is that of the user's `artifact_location`.
+            if noted.endswith(f'/{folder.relative_to(store.parent)}') and noted != folder.as_uri():
+                files.write_text(path, yaml.safe_dump({**meta, key: folder.as_uri()}), durable=True)
 
 
 class MlflowRun(Tracker):

@@ -28,7 +28,7 @@ class Record:
     # Until a checkpoint is saved, a start from the beginning is this record's own, and no new one.
     saved: bool = False
     paths: dict[str, str] = field(default_factory=dict)  # of each log
-    # In a copied work dir: logs that lie outside it, and so are the original's. Only ever read.
+    # Logs outside the work dir that another run, such as a copy's original, may write. Only read.
     borrowed: dict[str, str] = field(default_factory=dict)
     trackers: dict[str, str] = field(default_factory=dict)  # run ids
     opened: float = 0  # when a launch last took it up
@@ -63,10 +63,14 @@ class Records:
         self.copy = f'_copy_{_token()}'
         for record in self.all:
             record.trackers.clear()
-            for log, path in list(record.paths.items()):
-                if not files.is_inside(self.work_dir / path, self.work_dir):
-                    record.borrowed[log] = record.paths.pop(log)
+            for log in self.outside(record):
+                record.borrowed[log] = record.paths.pop(log)
         return self._old_home
+
+    def outside(self, record: Record) -> dict[str, str]:
+        """Those of its paths that neither move nor vanish with the work dir."""
+        return {log: path for log, path in record.paths.items()
+                if not files.is_inside(self.work_dir / path, self.work_dir)}
 
     def _is_copy(self) -> bool:
         """A folder keeps its inode when it is renamed, or mounted under another name."""

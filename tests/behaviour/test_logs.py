@@ -12,6 +12,8 @@ from harness import STACK, Job, troubles
 from harness.curves import json_logs, json_path, logging_to, rows, tensorboard_runs
 
 KILLED = -9
+NO_HISTORY = 'No log that leads up to this checkpoint was found'
+FOLDER = 'save_dir' if STACK == 'engine' else 'log_dir'
 EVENTS = 'run/vis_data' if STACK == 'engine' else 'tf_logs'
 SECOND_EVENTS = 'run_2/vis_data' if STACK == 'engine' else 'tf_logs/run_2'
 
@@ -150,7 +152,7 @@ def test_starting_over_and_running_a_finished_job_again_lose_nothing(tmp_path):
 @pytest.mark.parametrize('copy', [shutil.copy2, os.link])
 def test_a_copy_never_writes_into_the_logs_of_its_original(tmp_path, copy):
     outside = tmp_path / 'shared board'
-    board = {'save_dir' if STACK == 'engine' else 'log_dir': str(outside)}
+    board = {FOLDER: str(outside)}
     job, twin = (job_in(tmp_path / name, tensorboard=board) for name in ('one', 'two'))
     job.launch(at={19: 'SIGKILL'}, expect=KILLED)
     shutil.copytree(job.work_dir, twin.work_dir, symlinks=True, copy_function=copy)
@@ -169,16 +171,25 @@ def test_a_copy_never_writes_into_the_logs_of_its_original(tmp_path, copy):
         assert rows(json_path(each.work_dir))[1:] == rows(json_path(straight))[1:]
 
 
+def earlier(launch):
+    def before():
+        clock = time.time
+        time.time = lambda: clock() - 1000 + 100 * launch  # for a timestamp of its own
+        local_time = time.localtime
+        time.localtime = lambda seconds=None: local_time(seconds or time.time())
+        time.asctime = lambda: time.ctime(time.time())
+
+    return before
+
+
 def as_the_first_release(launch):
     def before():
         from mm_trainhooks.logs.keeper import LogKeeper
         from mm_trainhooks.run.protocol import Run
 
-        shared, clock = Run.shared, time.time
+        shared = Run.shared
         Run.shared = lambda run, kind: None if kind is LogKeeper else shared(run, kind)
-        time.time = lambda: clock() - 1000 + 100 * launch  # for a timestamp of its own
-        local_time = time.localtime
-        time.localtime = lambda seconds=None: local_time(seconds or time.time())
+        earlier(launch)()
 
     return before
 
@@ -210,6 +221,141 @@ def test_a_work_dir_of_the_first_release_goes_on_and_loses_no_row(tmp_path, loop
     curves = tensorboard_runs(job.work_dir)[EVENTS if STACK == 'engine' else 'tf_logs/run']
     for tag, points in tensorboard_runs(straight)[EVENTS].items():
         assert curves[tag] == points or tag in ('learning_rate', 'momentum')
+
+
+def steps(curves):
+    return [step for step, _ in curves['loss' if STACK == 'engine' else 'train/loss']]
+
+
+def losses(path):
+    return [row['loss'] for row in rows(path) if 'loss' in row]
+
+
+def sharing(folder, shared, **options):
+    """All logs that can lie outside the work dir are in `shared`."""
+    outside = {FOLDER: str(shared)}
+    return Job(folder, **options, config=logging_to(
+        tensorboard=outside, json=outside if STACK == 'engine' else {}))
+
+
+def kept_json(job):
+    record, = json.loads((job.work_dir / 'run_logs.json').read_text())['records']
+    return job.work_dir / record['paths']['LocalVisBackend' if STACK == 'engine' else 'json']
+
+
+def test_runs_that_share_a_folder_leave_each_others_files_alone(tmp_path):
+    shared = tmp_path / 'shared'
+    one, two, stock = (sharing(tmp_path / name, shared, epochs=1) for name in 'abc')
+    one.launch(at={2: 'SIGTERM'}, expect=75)  # before its first row
+    own = contents(shared)
+    two.launch(lr=0.5)
+    stock.launch(lr=0.2, hooks=[])
+    theirs = {path: data for path, data in contents(shared).items()
+              if path not in own and path.name != 'config.py'}
+    one.launch()
+    assert {path: path.read_bytes() for path in theirs} == theirs
+    assert len(losses(kept_json(one))) == len(losses(kept_json(two))) == 3
+
+    stock.launch(lr=0.2, epochs=2, resume=True)  # and only its own rows are joined
+    assert len(losses(kept_json(stock))) == 6
+    assert not set(losses(kept_json(stock))) & {*losses(kept_json(one)), *losses(kept_json(two))}
+
+
+@pytest.mark.skipif(STACK != 'engine', reason='on MMCV 1.x the JSON log is in the work dir')
+def test_a_record_that_had_the_usual_name_in_a_shared_folder_moves_out_of_it(tmp_path):
+    job, usual = sharing(tmp_path, tmp_path / 'shared', epochs=1), tmp_path / 'shared/scalars.json'
+    job.launch(at={6: 'SIGTERM'}, expect=75)
+    index, old = job.work_dir / 'run_logs.json', kept_json(job)
+    index.write_text(index.read_text().replace(old.name, usual.name))
+    usual.write_text(text := old.read_text() + '{"loss": 9, "iter": 4, "step": 4}\n')
+    old.unlink()
+    job.launch()
+    assert usual.read_text() == text
+    straight = job_in(tmp_path, epochs=1).uninterrupted().work_dir
+    assert losses(kept_json(job)) == losses(json_path(straight))
+
+
+def test_stock_launches_that_did_not_lead_to_the_checkpoint_are_left_out(tmp_path):
+    job = job_in(tmp_path, epochs=4)
+    stock = dict(hooks=[], expect=KILLED, env={'TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD': '1'})
+    job.launch(before=earlier(1), at={29: flushed_kill}, **stock)
+    first = losses(json_logs(job.work_dir)[-1])[:6]
+    job.launch(before=earlier(2), at={6: flushed_kill}, lr=0.5, **stock)  # without --resume
+    job.launch(before=earlier(3), at={38: flushed_kill}, resume=job.work_dir / 'epoch_2.pth',
+               **stock)
+    third = losses(json_logs(job.work_dir)[-1])
+    job.launch(before=earlier(4), at={10: flushed_kill}, lr=0.5, **stock)
+    job.launch(resume=job.work_dir / 'epoch_3.pth')
+    logged = losses(json_path(job.work_dir))
+    assert logged[:9] == first + third and len(logged) == 12
+    curves = tensorboard_runs(job.work_dir)[EVENTS if STACK == 'engine' else 'tf_logs/run']
+    assert steps(curves) == list(range(4, 49, 4))
+    assert [value for _, value in curves['loss' if STACK == 'engine' else 'train/loss']
+            ] == pytest.approx(logged, abs=1e-4)
+
+
+@pytest.mark.parametrize('hooks', [[], [dict(type='AutoResumeHook')]], ids=['stock', 'ours'])
+def test_another_runs_checkpoint_does_not_get_the_rows_of_this_work_dir(tmp_path, hooks):
+    job, other = (job_in(tmp_path / name, epochs=2) for name in 'ab')
+    job.launch(before=earlier(1), hooks=[], lr=0.5, at={18: flushed_kill}, expect=KILLED)
+    other.launch(before=earlier(2), hooks=hooks)
+    start = shutil.copy(other.work_dir / 'epoch_1.pth', job.work_dir / 'other.pth')
+    shutil.rmtree(other.work_dir)
+    assert NO_HISTORY in job.launch(resume=start).log
+    assert len(losses(json_path(job.work_dir))) == 3
+    assert steps(tensorboard_runs(job.work_dir)[EVENTS if STACK == 'engine' else 'tf_logs/run']
+                 ) == [16, 20, 24]
+
+
+def test_history_is_found_from_a_subfolder_and_from_outside_the_work_dir(tmp_path):
+    job = job_in(tmp_path / 'first', epochs=2, keep=9)
+    job.launch()
+    outside = shutil.copy(checkpoint_at(job, 10), tmp_path)
+    fork = job_in(tmp_path / 'by its home', epochs=2)
+    assert NO_HISTORY not in fork.launch(resume=outside).log
+    assert losses(json_path(fork.work_dir)) == losses(json_path(job.work_dir))
+
+    moved = job.work_dir.rename(tmp_path / 'moved')
+    (moved / 'kept').mkdir()
+    below = shutil.copy(outside, moved / 'kept')
+    fork, before = job_in(tmp_path / 'by its folders', epochs=2), contents(moved)
+    fork.launch(resume=below)
+    assert losses(json_path(fork.work_dir)) == losses(json_path(moved))
+    assert tensorboard_runs(fork.work_dir) == tensorboard_runs(moved) and contents(moved) == before
+
+
+def test_a_work_dir_that_lost_its_index_keeps_its_history(tmp_path):
+    job = job_in(tmp_path)
+    job.launch(at={19: 'SIGKILL'}, expect=KILLED)
+    (job.work_dir / 'run_logs.json').unlink()
+    job.launch()
+    assert_whole(job, 'run_2', SECOND_EVENTS)
+
+
+def test_logs_outside_a_lost_work_dir_go_on(tmp_path):
+    job = sharing(tmp_path, tmp_path / 'board', epochs=2, hooks=[
+        dict(type='AutoResumeHook', save_every=5, out_dir=str(tmp_path / 'saved'))])
+    job.launch(at={14: 'SIGTERM'}, expect=75)
+    job.launch(at={18: flushed_kill}, expect=KILLED)
+    shutil.rmtree(job.work_dir)
+    assert (NO_HISTORY in job.launch().log) == (STACK == 'legacy')
+    curves, = tensorboard_runs(tmp_path / 'board').values()
+    assert steps(curves) == [4, 8, 12, 16, 20, 24]
+    assert STACK == 'legacy' or len(losses(kept_json(job))) == 6
+
+
+@pytest.mark.parametrize('loop, interval, ranks',
+                         [('iter', 4, 1), ('epoch', 1, 1), ('epoch', 4, 2)])
+def test_a_death_between_a_stock_checkpoint_and_the_loggers_loses_no_row(
+        tmp_path, loop, interval, ranks):
+    job = job_in(tmp_path, loop=loop, interval=interval, ranks=ranks, samples=48 * ranks, epochs=2,
+                 stock_checkpoints=1 if interval == 1 else 8,
+                 hooks=[dict(type='AutoResumeHook'),  # a stock file has only rank 0's means
+                        *[dict(type='InformationWriter')] * (ranks == 1)])
+    for iteration in (1, 8) if interval == 1 else (8, 16):
+        job.launch(at={iteration: 'SIGKILL'}, expect=None)
+    job.launch()
+    assert_whole(job)
 
 
 def test_an_upload_at_the_end_has_the_whole_log(tmp_path):

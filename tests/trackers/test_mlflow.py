@@ -101,6 +101,19 @@ def test_without_a_tracking_uri_the_work_dir_has_one_store(tmp_path, store):
     assert [path.parent.name for path in job.work_dir.rglob('metrics')] == [run.run_id]
 
 
+@pytest.mark.skipif(STACK != 'engine', reason='MMCV 1.x leaves the store to MLflow')
+def test_the_store_of_a_renamed_work_dir_keeps_its_artifacts(tmp_path, store):
+    job, moved = job_in(tmp_path / 'old é'), job_in(tmp_path / 'new é')
+    job.launch(at={6: 'SIGTERM'}, expect=75)
+    job.work_dir.rename(moved.work_dir)
+    moved.launch(at={10: 'SIGTERM'}, expect=75)
+    moved.launch(resume=moved.checkpoints[0])  # a new run in the old experiment
+    store = Store(moved.work_dir / 'mlruns')
+    assert not job.work_dir.exists() and len(store.runs) == 2
+    for run in store.runs:
+        assert 'config.py' in [each.path for each in store.client.list_artifacts(run.run_id)]
+
+
 def test_a_store_that_fails_costs_no_checkpoint(tmp_path, store):
     def lose_the_store(runner):
         os.rename(store.folder, tmp_path / 'gone')

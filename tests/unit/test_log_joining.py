@@ -1,7 +1,7 @@
 import functools
 import random
 
-from mm_trainhooks.logs import journal, json_log
+from mm_trainhooks.logs import journal, json_log, origin
 from mm_trainhooks.logs.journal import SOME_VALIDATION
 
 
@@ -39,6 +39,20 @@ def test_a_launch_from_the_beginning_replaces_all_before_it():
     launches = [launch(0, 6, False, False)[:-1], launch(6, 9, True, False),
                 launch(0, 7, False, False)]
     assert list(join(launches, (7, 1))) == [text for _, text in launches[-1]]
+
+
+def leading_up(launches, iteration, last_did=True):
+    def read(number, until):
+        return [((step, 0), '') for step in launches[number]]
+
+    return origin.leading_up(list(range(len(launches))), read, iteration, last_did)
+
+
+def test_a_launch_goes_on_from_the_latest_one_that_got_as_far():
+    assert leading_up([range(4, 29, 4), [4], range(28, 37, 4)], 36) == [0, 2]
+    assert leading_up([range(4, 29, 4), [4, 8]], 24, last_did=False) == [0]
+    # A trial with a row for each iteration came first.
+    assert leading_up([range(1, 99), range(10, 31, 10), [30, 40]], 40) == [1, 2]
 
 
 def test_long_json_logs_are_joined_with_few_rows_parsed(tmp_path, monkeypatch):

@@ -2,7 +2,9 @@
 from __future__ import annotations
 
 import functools
+import glob
 import importlib
+import os
 import shutil
 import time
 from pathlib import Path
@@ -13,12 +15,17 @@ from mmengine.hooks import LoggerHook
 from ...base import files
 from ...base.arguments import is_url
 from ...base.patching import class_names
-from ...logs.journal import SOME_VALIDATION, Moment
-from ...logs.keeper import LogKeeper
-from ...logs.mlflow_run import MlflowRun
+from ...logs.journal import SOME_VALIDATION, Moment, timestamp_in
+from ...logs.keeper import LogKeeper, Places
+from ...logs.mlflow_run import MlflowRun, follow_move
+from ...logs.origin import UNKNOWN_LAUNCH
 from ...logs.wandb_run import WandbRun
 from ...run.protocol import Run
 from . import back_ends
+
+
+def _folders(work_dir: Path) -> list[Path]:
+    return list(map(Path, glob.glob(os.path.join(glob.escape(str(work_dir)), '*', ''))))
 
 
 class EngineLogKeeper(LogKeeper):
@@ -38,17 +45,30 @@ class EngineLogKeeper(LogKeeper):
         folder, given = Path(self._runner.log_dir).absolute(), Path(path).absolute()
         return given.relative_to(folder) if folder in given.parents else None
 
-    def _places(self, path: str) -> tuple[Path, str]:
+    def _places(self, path: str, json: bool = False) -> tuple[Path, Places]:
         """The record's place for what stock would write to `path`, and where launches had it."""
-        rest = self._below_launch(path)
-        if rest is None:
-            return Path(path).absolute(), files.relative(Path(path).absolute(), self.run.work_dir)
-        return self.run.work_dir / self.record.name / rest, f'*/{rest}'
+        rest, given = self._below_launch(path), Path(path).absolute()
+        if rest is not None:
+            return self.run.work_dir / self.record.name / rest, lambda work_dir: (
+                launch / rest for launch in _folders(work_dir))
+        fixed = files.relative(given, self.run.work_dir)
+        if not json:
+            return given, lambda work_dir: [work_dir / fixed]
+        # That file mixes all launches of all runs. LoggerHook has one for each beside it.
+        return given, lambda work_dir: ((work_dir / fixed).with_name(f'{launch.name}.json')
+                                        for launch in _folders(work_dir))
+
+    def launch_of(self, meta: dict[str, Any], work_dir: Path) -> float | None:
+        timestamp = str(meta.get('experiment_name'))[-len(self._runner.timestamp):]
+        began = timestamp_in(timestamp)
+        if began is None:
+            return UNKNOWN_LAUNCH
+        return began if os.path.isdir(work_dir / timestamp) else None
 
     def open_logs(self) -> None:
         for name, backend in self._back_ends('Local').items():
             stock = back_ends.scalar_file(backend)
-            path = self.keep_json(name, *self._places(stock))
+            path = self.keep_json(name, *self._places(stock, json=True))
             self._json_files[path] = stock
             back_ends.set_scalar_file(self.run.patches, backend, str(path))
             self.run.patches.wrap(backend, 'add_scalars', self._add_scalars_once)
@@ -113,6 +133,7 @@ class EngineLogKeeper(LogKeeper):
         if uri is None and self._below_launch(folder):  # stock makes a store for each launch
             # A store knows its own path, so a copy of one would put artifacts into the original.
             store = str(self.run.work_dir / f'mlruns{self.records.copy}')
+            follow_move(Path(store))
         if back_ends.is_started(backend):
             launched = time.mktime(time.strptime(self._runner.timestamp, '%Y%m%d_%H%M%S'))
             stray = tracker.replace_stray(launched, misplaced=store is not None)

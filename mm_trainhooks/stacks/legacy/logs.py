@@ -1,16 +1,21 @@
 """One record on MMCV 1.x, where each log and tracker is a logger hook."""
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
+import json
+import time
 from pathlib import Path
 from typing import Any, Callable
 
 from ...base import files
 from ...base.arguments import is_url
 from ...base.patching import Patches, class_names
-from ...logs.journal import SOME_VALIDATION, Moment
+from ...logs.journal import SOME_VALIDATION, Moment, begun_at, timestamp_in
 from ...logs.keeper import LogKeeper
 from ...logs.mlflow_run import MlflowRun
+from ...logs.origin import UNKNOWN_LAUNCH
 from ...logs.wandb_run import WandbRun
 from ...run.protocol import Run
 from .parts import LoggerHook
@@ -25,7 +30,11 @@ class LegacyLogKeeper(LogKeeper):
         self._runner = run.runner
         self._loggers = [hook for hook in run.hooks if isinstance(hook, LoggerHook)]
         self._tracked: list[Any] = []
-        run.shared(Smoothing)
+        self._smoothing = run.shared(Smoothing)
+        # Of the iteration resumed from, as the logs were joined: whether they have its row.
+        self._has_row = False
+        self._has_events = False
+        self._lacking_events: list[Any] = []
 
     def _hooks(self, kind: str) -> list[Any]:
         return [hook for hook in self._loggers if f'{kind}LoggerHook' in class_names(hook)]
@@ -35,15 +44,42 @@ class LegacyLogKeeper(LogKeeper):
         if texts:
             begun = Path(texts[0].json_log_path)
             path = self.keep_json('json', self.run.work_dir / f'{self.record.name}{_JSON}',
-                                  f'*{_JSON}')
+                                  _json_logs)
             _move_header(begun, path)
             for hook in texts:
                 self.run.patches.set(hook, 'json_log_path', str(path))
         for number, hook in enumerate(self._hooks('Tensorboard'), 1):
             if not is_url(str(hook.log_dir)):
-                folder = Path(hook.log_dir).absolute()
-                self.keep_events(f'tensorboard {number}', hook.writer, folder,
-                                 files.relative(folder, self.run.work_dir))
+                folder, self._has_events = Path(hook.log_dir).absolute(), False
+                self.keep_events(f'tensorboard {number}', hook.writer, folder, functools.partial(
+                    _below, files.relative(folder, self.run.work_dir)))
+                if not self._has_events:
+                    self._lacking_events.append(hook)
+
+    def on_ready(self, run: Run) -> None:
+        """CheckpointHook comes before the loggers, and the launch may have died in between."""
+        if self._smoothing.unlogged is None:
+            return
+        marked = bool(self._saved.get('marks'))  # so the loggers had had their turn
+        boards = self._hooks('Tensorboard')
+        lacking = run.ranks.share([  # on a GPU, TextLoggerHook enters a collective
+            not marked and (hook in self._lacking_events if hook in boards else not self._has_row)
+            for hook in self._loggers])
+        if any(lacking):
+            self._smoothing.log_late(run, list(itertools.compress(self._loggers, lacking)))
+
+    def launch_of(self, meta: dict[str, Any], work_dir: Path) -> float | None:
+        """A checkpoint names no launch, but each log begins with the launch's `meta`."""
+        logs = _json_logs(work_dir)
+        if not logs:
+            return UNKNOWN_LAUNCH
+        try:
+            saved = time.mktime(time.strptime(meta['time']))
+        except (KeyError, TypeError, ValueError):
+            saved = UNKNOWN_LAUNCH
+        return max((begun_at(log) for log in logs
+                    if (timestamp_in(log.name) or 0) <= saved and _has_meta(log, meta)),
+                   default=None)
 
     def moment_of_row(self, row: dict[str, Any]) -> Moment | None:
         if not all(isinstance(row.get(key), int) for key in ('epoch', 'iter')):
@@ -53,11 +89,16 @@ class LegacyLogKeeper(LogKeeper):
             whole = run.by_epoch and all(hook.by_epoch for hook in run.evaluators)  # type: ignore[attr-defined]
             return (row['epoch'] * len(run.loader), 1) if whole else SOME_VALIDATION
         in_epoch = run.by_epoch and self._hooks('Text')[0].by_epoch
-        return row['iter'] + ((row['epoch'] - 1) * len(run.loader) if in_epoch else 0), 0
+        step = row['iter'] + ((row['epoch'] - 1) * len(run.loader) if in_epoch else 0)
+        self._has_row |= step == run.position.iter
+        return step, 0
 
     def moment_of_scalar(self, tag: str, step: int, validation: bool) -> Moment | None:
         if tag.startswith('val/'):  # after an epoch, the hooks count one iteration too many
             return step - self.run.by_epoch, 1
+        # InformationWriter's come before the checkpoint.
+        self._has_events |= (step == self.run.position.iter and tag.startswith('train/')
+                             and not tag.endswith('_epoch'))
         return None if tag.startswith(('learning_rate', 'momentum')) else (step, 0)
 
     def open_trackers(self) -> None:
@@ -102,6 +143,22 @@ class LegacyLogKeeper(LogKeeper):
         return {f'{type(hook).__name__} {number}': functools.partial(
                     _call_with, hook, {'keep_local': True}, hook.after_run, self._runner)
                 for number, hook in enumerate(self._loggers, 1) if hook not in self._tracked}
+
+
+def _json_logs(work_dir: Path) -> list[Path]:
+    return list(work_dir.glob(f'*{_JSON}'))
+
+
+def _below(path: str, work_dir: Path) -> list[Path]:
+    return [work_dir / path]
+
+
+def _has_meta(log: Path, meta: dict[str, Any]) -> bool:
+    with contextlib.suppress(OSError, ValueError), open(log, 'rb') as file:
+        header = json.loads(file.readline())
+        return isinstance(header, dict) and all(
+            header[key] == meta.get(key) for key in ('config', 'seed', 'exp_name') if key in header)
+    return False
 
 
 def _call_with(hook: Any, attributes: dict[str, Any], stage: Callable[[Any], None],

@@ -1,0 +1,79 @@
+"""Closes loggers and trackers, however a launch ends, without waiting long for any."""
+from __future__ import annotations
+
+import sys
+import time
+from abc import ABC, abstractmethod
+from typing import Any, Callable, Iterable
+
+from ..run.events import Listener
+from ..run.protocol import Run
+from .courier import Courier, cut_exit_short
+from .tracker import Tracker
+
+CLOSING_SECONDS = 5  # for all trackers together, at a suspension or a failure
+EXIT_SECONDS = 2  # for Python's exit, after one of them did not answer
+LAST_ROWS_SECONDS = 60  # for each call, when training is over
+
+
+class LogCloser(Listener, ABC):
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        run.patches.set(run, 'close_loggers', self._suspend)
+        self.trackers: list[Tracker] = []
+        self._abandoned = False
+
+    @abstractmethod
+    def closers(self) -> dict[str, Callable[[], Any]]:
+        """By name, what closes each logger that is not one of `trackers`."""
+
+    def _suspend(self) -> None:
+        """The checkpoint is on disk. Close all loggers, and wait only briefly for them."""
+        if not self.run.ranks.is_main:
+            return
+        couriers = []
+        for name, close in self.closers().items():
+            couriers.append(Courier(self.run, name))
+            couriers[-1].send(close)
+        for tracker in self.trackers:
+            tracker.suspend()
+        self._abandoned = not self._wait_briefly(couriers)
+        for courier in couriers:
+            courier.close()
+
+    def _wait_briefly(self, others: Iterable[Courier] = ()) -> bool:
+        end = time.monotonic() + CLOSING_SECONDS
+        late = [courier.name for courier in (*(each.courier for each in self.trackers), *others)
+                if not courier.wait(max(end - time.monotonic(), 0))]
+        if late:
+            self.run.warn(f'Leaving without {" and ".join(late)}, which did not finish within '
+                          f'{CLOSING_SECONDS} s and may miss the last rows.')
+        return not late
+
+    def on_end(self, run: Run) -> None:
+        """The last checkpoint is on disk, and the stack closes its trackers as it always does."""
+        while self.trackers:
+            tracker = self.trackers[-1]
+            if not tracker.courier.wait_while_it_moves(LAST_ROWS_SECONDS):
+                run.warn(f'{tracker.name} has not answered for {LAST_ROWS_SECONDS} s, and misses '
+                         'the last rows.')
+            self._release(self.trackers.pop())
+
+    def on_error(self, run: Run, error: BaseException) -> None:
+        for tracker in self.trackers:
+            tracker.fail()
+        self._abandoned = not self._wait_briefly()
+
+    def on_close(self, run: Run) -> None:
+        if run.nothing_to_do:
+            self.on_end(run)
+        while self.trackers:
+            self._release(self.trackers.pop())
+        if self._abandoned:
+            code = getattr(sys.exc_info()[1], 'code', None)
+            cut_exit_short(code if isinstance(code, int) else 1, EXIT_SECONDS)
+
+    @staticmethod
+    def _release(tracker: Tracker) -> None:
+        tracker.courier.close()
+        tracker.patches.undo()
