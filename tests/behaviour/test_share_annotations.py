@@ -1,3 +1,4 @@
+import re
 import shutil
 import types
 
@@ -50,6 +51,14 @@ def test_what_cannot_be_packed_stays_and_is_named(tmp_path):
     job = Job(tmp_path, hooks=[SHARE], **{**SHORT, 'dataset': 'harness.annotated.WithLocks'})
     assert 'as they are: WithLocks.devkit.sample holds a lock.' in job.launch().log
     assert_packed(job)
+
+
+def test_many_classes_stay_plain_for_stock_checkpoints(tmp_path):
+    job = Job(tmp_path, hooks=[SHARE], **{**SHORT, 'dataset': 'harness.annotated.ManyClasses'})
+    log = job.launch().log
+    assert_packed(job)
+    assert (job.work_dir / 'epoch_1.pth').exists()
+    assert not re.search(r'ManyClasses\.(_metainfo|CLASSES|PALETTE)', log)
 
 
 def little_room():

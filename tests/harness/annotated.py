@@ -1,4 +1,5 @@
 """Datasets with tables of annotations, held as real ones hold them."""
+import copy
 import os
 import pickle
 import threading
@@ -67,3 +68,17 @@ class EditsCanBus(Samples):
         sample = super().__getitem__(index)
         sample['x'] += float(previous[0])
         return sample
+
+
+class ManyClasses(Samples):
+    """Has its classes where each stack's datasets have them."""
+
+    def __init__(self, size, training=True):
+        super().__init__(size, training)
+        self.CLASSES = [f'class {row}' for row in range(RECORDS)]
+        self.PALETTE = [[row, 0, 0] for row in range(RECORDS)]
+        self._metainfo = dict(classes=self.CLASSES[:], palette=self.PALETTE[:])
+
+    @property
+    def metainfo(self):
+        return copy.deepcopy(self._metainfo)

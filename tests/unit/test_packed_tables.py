@@ -40,11 +40,13 @@ def outcome(operation, table):
 READS = [len, list, bool, copy.copy, copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t)),
          lambda t: t[5], lambda t: t[np.int64(5)], lambda t: t[True], lambda t: t.copy(),
          lambda t: list(reversed(t)), lambda t: t == t.copy(), lambda t: t != [], lambda t: t.nope,
-         lambda t: (isinstance(t, list), isinstance(t, dict)), lambda t: 7 in t]
+         lambda t: (isinstance(t, list), isinstance(t, dict)), lambda t: 7 in t,
+         lambda t: type(t)(), lambda t: is_packed(type(t)(t))]
 LIST_READS = [lambda t: t[-1], lambda t: t[COUNT + 50], lambda t: t[250:3:-7], lambda t: t['a'],
               lambda t: t + [1], lambda t: [1] + t, lambda t: t * 2, lambda t: [*t],
               lambda t: random.Random(0).sample(t, 9), lambda t: np.array(t).shape,
-              lambda t: t.index({'id': 9}), lambda t: t[torch.tensor(4)]]
+              lambda t: t.index({'id': 9}), lambda t: t[torch.tensor(4)],
+              lambda t: type(t)(record['id'] for record in t)]
 LIST_EDITS = [lambda t: t.append({'id': -1}), lambda t: t.pop(), lambda t: t.reverse(),
               lambda t: t.sort(key=lambda record: record['id'] % 7), random.Random(1).shuffle,
               lambda t: t.__setitem__(3, {'id': 0}), lambda t: t.__delitem__(slice(2)),

@@ -26,6 +26,9 @@ _LEAVES = (str, bytes, int, float, type(None), np.generic, type, ModuleType, Fun
 # These lead everywhere, and hold no annotations.
 _MACHINERY = {'Module', 'Optimizer', 'DataLoader', 'Logger', 'Registry', 'Runner', 'BaseRunner',
               'Hook', 'MessageHub', 'Config', 'Dispatcher'}
+# Metainfo goes into checkpoints and logs. A resume replaces the indices that a dataset has drawn.
+_NOT_ANNOTATIONS = {'_metainfo', 'metainfo', 'METAINFO', 'CLASSES', 'PALETTE',
+                    known.DRAWN_WHEN_BUILT}
 
 
 @dataclass
@@ -84,8 +87,7 @@ def _inside(value: Any, name: str) -> Iterator[tuple[Any, Any, Any, str]]:
     elif not class_names(value) & _MACHINERY:
         fields = getattr(value, '__dict__', None)
         for key, item in fields.items() if type(fields) is dict else ():
-            # A resume puts its own list in the place of the indices that a dataset has drawn.
-            if not issubclass(type(item), _LEAVES) and key != known.DRAWN_WHEN_BUILT:
+            if not issubclass(type(item), _LEAVES) and key not in _NOT_ANNOTATIONS:
                 yield fields, key, item, f'{name}.{key}'
 
 

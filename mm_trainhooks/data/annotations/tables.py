@@ -88,6 +88,12 @@ class Packed:
     A process that changes the table itself gets an ordinary one of its own behind this object.
     """
 
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        """Code that rebuilds a container as `type(table)(items)` gets a plain one."""
+        if args and type(args[0]) is Column:
+            return super().__new__(cls)
+        return (dict if issubclass(cls, abc.Mapping) else list)(*args, **kwargs)
+
     def __init__(self, rows: Column, empty: Any) -> None:
         self._rows, self._empty = rows, empty
         self._own: Any = None
