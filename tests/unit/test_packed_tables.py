@@ -46,7 +46,8 @@ LIST_READS = [lambda t: t[-1], lambda t: t[COUNT + 50], lambda t: t[250:3:-7], l
               lambda t: t + [1], lambda t: [1] + t, lambda t: t * 2, lambda t: [*t],
               lambda t: random.Random(0).sample(t, 9), lambda t: np.array(t).shape,
               lambda t: t.index({'id': 9}), lambda t: t[torch.tensor(4)],
-              lambda t: type(t)(record['id'] for record in t)]
+              lambda t: type(t)(record['id'] for record in t), lambda t: (t < [], t <= t, [] < t),
+              lambda t: (t > [], t >= t[:5])]
 LIST_EDITS = [lambda t: t.append({'id': -1}), lambda t: t.pop(), lambda t: t.reverse(),
               lambda t: t.sort(key=lambda record: record['id'] % 7), random.Random(1).shuffle,
               lambda t: t.__setitem__(3, {'id': 0}), lambda t: t.__delitem__(slice(2)),
@@ -54,7 +55,8 @@ LIST_EDITS = [lambda t: t.append({'id': -1}), lambda t: t.pop(), lambda t: t.rev
 DICT_READS = [lambda t: t['é\ud800'], lambda t: t[np.str_('plumless')], lambda t: t['buckeroo'],
               lambda t: t[5.0], lambda t: t[-1], lambda t: t[-2], lambda t: t[[]], dict,
               lambda t: t.get(None, 3), lambda t: t.get(2**70), lambda t: list(t.items()),
-              lambda t: list(t.values()), lambda t: t.keys() & {1, 'x'}, lambda t: {**t}]
+              lambda t: list(t.values()), lambda t: t.keys() & {1, 'x'}, lambda t: {**t},
+              lambda t: [list(reversed(view)) for view in (t.keys(), t.values(), t.items())]]
 DICT_EDITS = [lambda t: t.update(a=1), lambda t: t.pop(5, None), lambda t: t.setdefault('b', 2),
               lambda t: t.__setitem__(1, 2), lambda t: t.popitem()]
 
@@ -95,6 +97,16 @@ def test_records_come_back_as_they_were_and_fresh():
     assert list(map(type, got['scalars'])) == list(map(type, record['scalars']))
     got['arrays'][0] += 1
     assert (table[7]['arrays'][0] == cloud).all()
+
+
+def test_edits_of_a_deep_copy_last_and_stay_in_it():
+    holder, _ = shared(rows=[[row] for row in range(COUNT)], by_key=a_dict())
+    holder.again = holder.rows
+    twin = copy.deepcopy(holder)
+    twin.rows[0].append(1)
+    twin.by_key[0].append(1)
+    assert twin.again[0] == [0, 1] and twin.by_key[0] == [6, 1]
+    assert is_packed(holder.rows) and holder.rows[0] == [0] and holder.by_key[0] == [6]
 
 
 def test_indexes_of_a_list_hold_no_second_copy():

@@ -139,7 +139,8 @@ class Packed:
     __copy__ = copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self.copy() if self._own is None else copy.deepcopy(self._own, memo)
+        """An ordinary table, since a deep copy is made to have its records edited."""
+        return self._unpack() if self._own is None else copy.deepcopy(self._own, memo)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if self._own is None and _starting_a_worker():
@@ -160,6 +161,8 @@ def _on_plain(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any, Any]:
 class PackedList(Packed, abc.Sequence):  # type: ignore[type-arg]
     __add__, __radd__, __iadd__ = _on_plain(operator.add)
     __mul__, __rmul__, __imul__ = _on_plain(operator.mul)
+    __lt__, __gt__ = _on_plain(operator.lt)[:2]
+    __le__, __ge__ = _on_plain(operator.le)[:2]
 
     def _unpack(self) -> list[Any]:
         return list(self._rows)
@@ -174,8 +177,20 @@ class PackedList(Packed, abc.Sequence):  # type: ignore[type-arg]
         return iter(self._rows if self._own is None else self._own)
 
 
+def _backwards(items: Any) -> Iterator[Any]:
+    return reversed(list(items))
+
+
+def _view(kind: type) -> Callable[[Any], Any]:
+    """`abc`'s views, unlike a dict's, cannot be reversed."""
+    view = type(kind.__name__, (kind,), {'__reversed__': _backwards})
+    return lambda table: view(table)
+
+
 class PackedDict(Packed, abc.Mapping):  # type: ignore[type-arg]
     __or__, __ror__, __ior__ = _on_plain(operator.or_)
+    keys, values, items = _view(abc.KeysView), _view(abc.ValuesView), _view(abc.ItemsView)
+    __reversed__ = _backwards
 
     def __init__(self, rows: Column, empty: Any) -> None:
         super().__init__(rows, empty)
@@ -214,9 +229,6 @@ class PackedDict(Packed, abc.Mapping):  # type: ignore[type-arg]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._keys if self._own is None else self._own)
-
-    def __reversed__(self) -> Iterator[Any]:
-        return reversed(list(self))
 
 
 class _Place(NamedTuple):
