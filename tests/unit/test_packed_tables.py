@@ -143,6 +143,14 @@ def test_what_stays_as_it_is():
     assert not result.shared and len(result.left) == 5
 
 
+def test_datasets_of_one_class_have_their_tables_named_once():
+    datasets = [SimpleNamespace(infos=list(range(size)), tensors=[torch.zeros(1)] * size)
+                for size in (COUNT, COUNT + 1)]
+    result = sharing.share(datasets, Ranks())
+    assert result.shared == ['SimpleNamespace.infos'] and len(result.left) == 1
+    assert all(is_packed(dataset.infos) for dataset in datasets)
+
+
 def test_the_memory_goes_with_the_last_table():
     gc.collect()
     before = cache_blocks()

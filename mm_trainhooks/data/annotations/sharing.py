@@ -71,7 +71,10 @@ def _share(tables: list[Found], ranks: Ranks, descriptor: int, first: bool) -> O
             outcome.shared.append(found.name)
         else:
             found.problem = f'does not fit in half of the free shared memory, {units.size(budget)}'
-    outcome.left = [f'{found.name} {found.problem}' for found in tables if found.problem]
+    # The training and the validation dataset are often of one class.
+    outcome.shared = list(dict.fromkeys(outcome.shared))
+    outcome.left = list(dict.fromkeys(f'{found.name} {found.problem}' for found in tables
+                                      if found.problem))
     return outcome
 
 
