@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from harness import Job
+from harness import Job, annotated, toy
 from mm_trainhooks.data.annotations import sharing
 
 RESUME, SHARE = dict(type='AutoResumeHook'), dict(type='ShareAnnotationsHook')
@@ -59,6 +59,22 @@ def test_many_classes_stay_plain_for_stock_checkpoints(tmp_path):
     assert_packed(job)
     assert (job.work_dir / 'epoch_1.pth').exists()
     assert not re.search(r'ManyClasses\.(_metainfo|CLASSES|PALETTE)', log)
+
+
+def test_a_table_that_the_sampler_shuffles_stays_one_object(tmp_path, monkeypatch):
+    monkeypatch.setattr(toy, 'Shuffler', annotated.Shuffler, raising=False)
+    job = Job(tmp_path, hooks=[SHARE], sampler='Shuffler',
+              **{**SHORT, 'dataset': 'harness.annotated.Ordered'})
+    assert 'as they are: Ordered.order is also held elsewhere' in job.launch().log
+    job.assert_same_as_uninterrupted(hooks=[])
+    assert_packed(job)
+
+
+def test_a_dataset_that_a_hook_puts_in_is_packed_while_a_resume_watches_it(tmp_path):
+    job = Job(tmp_path, hooks=[RESUME, SHARE, dict(type='NewDataset')], **{**SHORT, 'epochs': 2})
+    log = job.launch().log
+    assert log.count('ShareAnnotationsHook packed') == 2 and 'as they are' not in log
+    assert_packed(job)
 
 
 def little_room():

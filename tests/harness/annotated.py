@@ -2,6 +2,7 @@
 import copy
 import os
 import pickle
+import random
 import threading
 
 import numpy as np
@@ -10,6 +11,7 @@ from mm_trainhooks.base.ranks import rank_and_size
 
 from . import toy
 from .loading import cache_blocks
+from .stateful import Hook, hook, loader_of
 
 RECORDS = 300
 
@@ -82,3 +84,31 @@ class ManyClasses(Samples):
     @property
     def metainfo(self):
         return copy.deepcopy(self._metainfo)
+
+
+class Ordered(Samples):
+    def __init__(self, size, training=True):
+        super().__init__(size, training)
+        self.order = [row % size for row in range(RECORDS)]
+
+    def __getitem__(self, index):
+        return super().__getitem__(self.order[index])
+
+
+class Shuffler(toy.Remembering):
+    """Shuffles the dataset's own list."""
+
+    def __init__(self, dataset, seed=None):
+        super().__init__(dataset)
+        self.order = dataset.order
+
+    def __iter__(self):
+        random.Random(0).shuffle(self.order)
+        return iter(range(self.size))
+
+
+@hook
+class NewDataset(Hook):
+    def before_train_epoch(self, runner):
+        if runner.epoch == 1:
+            vars(loader_of(runner))['dataset'] = Samples(len(loader_of(runner).dataset))

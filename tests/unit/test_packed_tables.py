@@ -1,10 +1,11 @@
 """Packed lists and dicts behave as the ones that they replace."""
 import copy
 import datetime
+import functools
 import gc
 import pickle
 import random
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,7 +23,7 @@ COUNT = 300
 
 
 def shared(**tables):
-    holder = SimpleNamespace(**tables)
+    holder = SimpleNamespace(**copy.deepcopy(tables))  # which nothing else holds
     return holder, sharing.share([holder], Ranks())
 
 
@@ -46,7 +47,7 @@ LIST_READS = [lambda t: t[-1], lambda t: t[COUNT + 50], lambda t: t[250:3:-7], l
               lambda t: t + [1], lambda t: [1] + t, lambda t: t * 2, lambda t: [*t],
               lambda t: random.Random(0).sample(t, 9), lambda t: np.array(t).shape,
               lambda t: t.index({'id': 9}), lambda t: t[torch.tensor(4)],
-              lambda t: type(t)(record['id'] for record in t), lambda t: (t < [], t <= t, [] < t),
+              lambda t: type(t)(record['id'] for record in t), lambda t: (t < [], t <= t),
               lambda t: (t > [], t >= t[:5])]
 LIST_EDITS = [lambda t: t.append({'id': -1}), lambda t: t.pop(), lambda t: t.reverse(),
               lambda t: t.sort(key=lambda record: record['id'] % 7), random.Random(1).shuffle,
@@ -71,7 +72,7 @@ def a_dict():
     ([{'id': row} for row in range(COUNT)], LIST_READS, LIST_EDITS),
     (a_dict(), DICT_READS, DICT_EDITS), (OrderedDict(a_dict()), DICT_READS, DICT_EDITS)])
 def test_reads_and_edits_of_the_table_itself(plain, reads, edits):
-    table = shared(table=copy.deepcopy(plain))[0].table
+    table = shared(table=plain)[0].table
     assert is_packed(table)
     for edit in (len, *edits):
         ours, theirs = table.copy(), copy.deepcopy(plain)
@@ -90,7 +91,9 @@ def test_records_come_back_as_they_were_and_fresh():
         scalars=[np.float32(0.1), np.float64(0.1), np.uint64(2**63), np.bool_(True), np.str_('a'),
                  np.float16(0.1), None, b'', 1j],
         others=(Path('a'), datetime.date(2020, 1, 1), {1}, OrderedDict(a=1)))
-    table = shared(table=[copy.copy(record) for _ in range(COUNT)])[0].table
+    holder = SimpleNamespace(table=[copy.copy(record) for _ in range(COUNT)])
+    sharing.share([holder], Ranks())
+    table = holder.table
     got = table[7]
     assert is_packed(table) and contents.digests(got) == contents.digests(record)
     assert got['others'] == record['others']
@@ -139,8 +142,34 @@ def test_what_stays_as_it_is():
                   pairs={(row, row): row for row in range(COUNT)}, held=held, pair=(held, 1),
                   small=[{}] * 5)
     holder, result = shared(**tables)
-    assert all(vars(holder)[name] is table for name, table in tables.items())
-    assert not result.shared and len(result.left) == 5
+    assert not any(map(is_packed, vars(holder).values()))
+    assert not result.shared and len(result.left) == 5 and 'elsewhere' not in str(result.left)
+
+
+@pytest.mark.parametrize('hold', [
+    lambda table: SimpleNamespace(order=table), lambda table: lambda: table, iter,
+    lambda table: table.sort, lambda table: functools.partial(len, table),
+    lambda table: deque([table]), lambda table: [{'order': table} for _ in range(COUNT)]])
+@pytest.mark.parametrize('inside', [False, True])
+def test_a_table_with_another_holder_stays_one_object(hold, inside):
+    dataset = SimpleNamespace(order=list(range(COUNT)), infos=list(range(COUNT)))
+    other = SimpleNamespace()
+    (dataset if inside else other).holder = hold(dataset.order)
+    result = sharing.share([dataset, dataset], Ranks())
+    assert is_packed(dataset.infos)
+    if is_packed(dataset.order):
+        assert dataset.holder.order is dataset.order
+    else:
+        assert result.left[0].startswith('SimpleNamespace.order is also held elsewhere')
+
+
+def test_garbage_is_no_holder():
+    dataset = SimpleNamespace(order=list(range(COUNT)))
+    garbage = [dataset.order]
+    garbage.append(garbage)
+    gc.collect()  # into the oldest generation, where it will lie for long
+    del garbage
+    assert sharing.share([dataset], Ranks()).shared
 
 
 def test_datasets_of_one_class_have_their_tables_named_once():

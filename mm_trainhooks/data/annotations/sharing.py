@@ -14,7 +14,7 @@ from ...base import units
 from ...base.ranks import Ranks
 from .. import shared_memory
 from ..cache import write_at
-from . import search
+from . import outsiders, search
 from .packing import Parcel, UnpackableError
 from .search import Found
 from .tables import WORD, Block
@@ -43,6 +43,8 @@ def share(datasets: Iterable[Any], ranks: Ranks) -> Outcome:
 
 
 def _share(tables: list[Found], ranks: Ranks, descriptor: int, first: bool) -> Outcome:
+    for found in outsiders.held_elsewhere(tables):
+        found.problem = 'is also held elsewhere, as by a sampler or a hook'
     budget = shared_memory.free_bytes() // 2
     parcels = _pack(tables)
     # Ranks learn who shares their node from the file itself, since host names can mislead.
