@@ -16,8 +16,8 @@ HOOKS = [dict(type='IterationTimer'), dict(type='RuntimeProfilerV2', wait=3, act
 ONE_EPOCH = dict(epochs=1, validate=False, stock_checkpoints=None)
 
 
-def detector(folder, delay='', checkpoint='', **options):
-    return Job(folder, net='harness.delays.Detector', hooks=HOOKS, samples=32,
+def detector(folder, delay='', checkpoint='', net='Detector', **options):
+    return Job(folder, net=f'harness.delays.{net}', hooks=HOOKS, samples=32,
                env={'TOY_DELAY': delay, 'TOY_CHECKPOINT': checkpoint}, **{**ONE_EPOCH, **options})
 
 
@@ -44,6 +44,19 @@ def test_a_delay_is_blamed_on_its_part(tmp_path, monkeypatch, delay, checkpoint,
     assert f'Its slowest part is {name} (' in findings(history)[0].advice
     assert re.search(r'Parts of the model, per step:\n +forward +backward +share +memory', log)
     job.assert_same_as_uninterrupted(hooks=[], env={'TOY_CHECKPOINT': checkpoint})
+
+
+@pytest.mark.parametrize('part', ['backbone', 'neck'])
+def test_a_part_whose_output_lies_in_an_object_keeps_its_backward_time(tmp_path, part):
+    job = detector(tmp_path, f'{part} backward', net='Boxed')
+    job.launch()
+    assert rows(job)[f'net.{part}']['backward'] >= delays.SECONDS
+
+
+def test_a_cheap_assigner_that_is_a_module_is_shown(tmp_path):
+    job = detector(tmp_path, net='ManyParts')
+    job.launch()
+    assert rows(job)['net.head.loss().matcher']['kind'] == 'ModuleAssigner'
 
 
 def test_on_a_device_parts_are_timed_by_its_events(tmp_path, gpu):

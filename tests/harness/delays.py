@@ -2,6 +2,7 @@
 
 It holds a place, such as `forward`, and perhaps a rank: `forward@1`.
 """
+import dataclasses
 import inspect
 import os
 import tempfile
@@ -165,3 +166,57 @@ class Detector(nn.Module):
                if 'use_reentrant' in inspect.signature(checkpoint).parameters else {})
         x = checkpoint(self.neck, x, **how) if kind else self.neck(x)
         return {'loss_cls': self.head.loss(x, y)}
+
+
+@dataclasses.dataclass
+class Features:
+    x: object
+    whole: object = None
+
+
+class BoxingBlock(Block):
+    def forward(self, x):
+        features = Features([Features(_SlowGradient.apply(self.layers(x), self.place))])
+        features.whole = features
+        return features
+
+
+class FillingBlock(Block):
+    def forward(self, features):
+        features.x = _SlowGradient.apply(self.layers(features.x[0].x), self.place)
+
+
+class Boxed(Detector):
+    """Its backbone returns an object, and its neck writes into that."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.neck = BoxingBlock('backbone', 8), FillingBlock('neck', 16)
+
+    def forward(self, x, y):
+        features = self.backbone(x)
+        self.neck(features)
+        return {'loss_cls': self.head.loss(features.x, y)}
+
+
+class ModuleAssigner(nn.Module):
+    def forward(self, y):
+        return y
+
+
+class HeadWithModuleAssigner(Head):
+    def __init__(self):
+        super().__init__()
+        self.matcher = ModuleAssigner()
+
+    def loss(self, x, y):
+        return super().loss(x, self.matcher(y))
+
+
+class ManyParts(Detector):
+    """All of which cost more than its assigner."""
+
+    def __init__(self):
+        super().__init__()
+        self.neck = nn.Sequential(*(Block('neck', 16, 256) for _ in range(20)))
+        self.head = HeadWithModuleAssigner()

@@ -28,6 +28,12 @@ def is_compiled(*models: nn.Module) -> bool:
                for model in models for module in model.modules())
 
 
+def is_helper(owner: Any, path: str) -> bool:
+    """An assigner or a sampler. mmyolo's assigners are modules, called by `forward`."""
+    return not isinstance(owner, nn.Module) or any(
+        'assigner' in name.lower() for name in (path.rpartition('.')[2], type(owner).__name__))
+
+
 @functools.lru_cache(maxsize=None)
 def _methods(kind: Any) -> list[str]:
     """Not `forward` alone: OpenMMLab calls a head by `loss` or `forward_train`."""

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import functools
 from time import perf_counter
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 from torch import nn, profiler
 
+from ...base import attributes
 from ...base.devices import on_accelerator
 from ...base.patching import Patches
 from ...run.probe import StepProbe
@@ -21,7 +22,7 @@ from . import model_parts, operators
 from .operators import Operators
 
 _OWNED = 'mm_trainhooks'
-_DEEPEST_ARGUMENT = 4
+_DEEPEST_ARGUMENT = 7
 _WATCHED_PHASES = ('forward', 'backward', 'step')
 
 
@@ -64,14 +65,29 @@ class _Part:
                     for key, value in self.own.items()}}, *(row for rows in below for row in rows)]
 
 
-def _nodes(value: Any, depth: int = _DEEPEST_ARGUMENT) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        # Asking a view of an edited tensor makes its node anew, which may reorder the sums.
-        yield (value._base if value._base is not None and value.requires_grad and value._version
-               else value).grad_fn
-    elif depth and isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _nodes(item, depth - 1)
+def _inside(value: Any) -> Iterable[Any]:
+    """Also of a dataclass, a data sample, or the wrapper of a sparse tensor."""
+    kind: Any = type(value)
+    if issubclass(kind, (list, tuple, dict)):
+        return value.values() if issubclass(kind, dict) else value
+    if issubclass(kind, nn.Module) or attributes.is_machinery(kind) or attributes.loads_data(kind):
+        return ()
+    return attributes.fields_of(value).values()
+
+
+def _nodes(value: Any) -> Iterator[Any]:
+    level, seen = [value], set()
+    for _ in range(_DEEPEST_ARGUMENT):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, torch.Tensor):
+                # Asking a view of an edited tensor makes its node anew, which may reorder the sums.
+                yield (item._base if item._base is not None and item.requires_grad and item._version
+                       else item).grad_fn
+            elif type(item) not in attributes.ATOMS and id(item) not in seen:
+                seen.add(id(item))
+                below += _inside(item)
+        level = below
 
 
 class PartTimer:
@@ -114,7 +130,7 @@ class PartTimer:
         if not self._steps or not self._root.children:
             return []
         always = {part.name for part in self._root.all() if part.parent is self._root
-                  or part.is_method or not isinstance(part.owner, nn.Module)}
+                  or part.is_method or model_parts.is_helper(part.owner, part.path)}
         return parts.worth_showing(self._root.rows(self._steps), always)
 
     def leave_phase(self) -> None:
@@ -155,7 +171,7 @@ class PartTimer:
             return result
         finally:  # checkpointing ends its second pass early, with an exception
             self._end_stretch()
-            self._claim(result, self._open.pop())
+            self._claim((result, args, kwargs), self._open.pop())  # it may fill in an argument
             self._begin_stretch()
 
     def _claim(self, value: Any, part: _Part) -> None:
