@@ -77,6 +77,15 @@ def test_a_dataset_that_a_hook_puts_in_is_packed_while_a_resume_watches_it(tmp_p
     assert_packed(job)
 
 
+def test_a_resume_repeats_a_hooks_edit_of_a_table(tmp_path):
+    job = Job(tmp_path, hooks=[RESUME, SHARE, dict(type='Curriculum')], samples=16,
+              **{**SHORT, 'dataset': 'harness.annotated.Ordered', 'epochs': 3})
+    assert 'Ordered.order' in job.launch(at={10: 'SIGTERM'}, expect=75).log
+    log = job.launch().log
+    job.assert_same_as_uninterrupted()
+    assert 'as they are' not in log and 'Not bit-exact' not in log
+
+
 def little_room():
     shutil.disk_usage = lambda path: types.SimpleNamespace(free=1 << 20)
 

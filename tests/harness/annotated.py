@@ -112,3 +112,10 @@ class NewDataset(Hook):
     def before_train_epoch(self, runner):
         if runner.epoch == 1:
             vars(loader_of(runner))['dataset'] = Samples(len(loader_of(runner).dataset))
+
+
+@hook
+class Curriculum(Hook):
+    def before_train_epoch(self, runner):
+        if runner.epoch == 1:
+            loader_of(runner).dataset.order.reverse()

@@ -49,14 +49,16 @@ LIST_READS = [lambda t: t[-1], lambda t: t[COUNT + 50], lambda t: t[250:3:-7], l
               lambda t: t.index({'id': 9}), lambda t: t[torch.tensor(4)],
               lambda t: type(t)(record['id'] for record in t), lambda t: (t < [], t <= t),
               lambda t: (t > [], t >= t[:5])]
+SHUFFLE = random.Random(1).shuffle
 LIST_EDITS = [lambda t: t.append({'id': -1}), lambda t: t.pop(), lambda t: t.reverse(),
-              lambda t: t.sort(key=lambda record: record['id'] % 7), random.Random(1).shuffle,
+              lambda t: t.sort(key=lambda record: record['id'] % 7), SHUFFLE,
               lambda t: t.__setitem__(3, {'id': 0}), lambda t: t.__delitem__(slice(2)),
               lambda t: t.__iadd__([{'id': 1}]) is t]
 DICT_READS = [lambda t: t['é\ud800'], lambda t: t[np.str_('plumless')], lambda t: t['buckeroo'],
               lambda t: t[5.0], lambda t: t[-1], lambda t: t[-2], lambda t: t[[]], dict,
               lambda t: t.get(None, 3), lambda t: t.get(2**70), lambda t: list(t.items()),
               lambda t: list(t.values()), lambda t: t.keys() & {1, 'x'}, lambda t: {**t},
+              lambda t: t.fromkeys('ab'),
               lambda t: [list(reversed(view)) for view in (t.keys(), t.values(), t.items())]]
 DICT_EDITS = [lambda t: t.update(a=1), lambda t: t.pop(5, None), lambda t: t.setdefault('b', 2),
               lambda t: t.__setitem__(1, 2), lambda t: t.popitem()]
@@ -79,6 +81,7 @@ def test_reads_and_edits_of_the_table_itself(plain, reads, edits):
         assert copy.deepcopy(edit)(ours) == copy.deepcopy(edit)(theirs)
         for read in (*READS, *reads):
             assert outcome(read, ours) == outcome(read, theirs)
+        assert ours.edits == (edit is not len) or edit is SHUFFLE
     assert table == plain
 
 

@@ -97,6 +97,7 @@ class Packed:
     def __init__(self, rows: Column, empty: Any) -> None:
         self._rows, self._empty = rows, empty
         self._own: Any = None
+        self.edits = 0  # so that a resume can tell that a hook has changed the table
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -110,6 +111,7 @@ class Packed:
 
     def _editable(self) -> Any:
         self._own = self._plain()
+        self.edits += 1
         return self._own
 
     def __len__(self) -> int:
@@ -123,7 +125,7 @@ class Packed:
 
     def __getattr__(self, name: str) -> Any:
         """All methods that are left edit the table: `append`, `sort`, `update` and so on."""
-        if name.startswith('_') or not callable(getattr(self._empty, name)):
+        if name.startswith('_') or name == 'fromkeys' or not callable(getattr(self._empty, name)):
             return getattr(object.__getattribute__(self, '_empty'), name)
         return lambda *args, **kwargs: getattr(self._editable(), name)(*args, **kwargs)
 
