@@ -55,7 +55,7 @@ class _NoteCompiling(event.Listener):
 
     def on_end(self, event):
         function = event.data['dispatcher'].py_func
-        if function.__module__.startswith('mmdet3d'):
+        if str(function.__module__).startswith('mmdet3d'):
             with open(os.environ.get('COMPILED', os.devnull), 'a') as file:
                 print(function.__name__, event.data['args'], file=file)
 
