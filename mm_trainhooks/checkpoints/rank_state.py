@@ -57,10 +57,11 @@ def load_module_parts(modules: Mapping[str, torch.nn.Module], parts: Parts) -> N
         fit_buffers(module, state)
         slots, children = buffer_slots(module), dict(module.named_modules())
         for key, value in state.items():
+            owner, _, name = key.rpartition('.')
             if key in slots:
                 getattr(*slots[key]).copy_(value)
-            else:
-                children[key.rpartition('.')[0]].set_extra_state(value)
+            elif name == _EXTRA_STATE and owner in children:  # or it has yet to be made
+                children[owner].set_extra_state(value)
 
 
 def fit_buffers(model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
@@ -142,8 +143,8 @@ class ZeroGradients:
                 and parameter.requires_grad != self._frozen]
 
     def load_state_dict(self, indices: list[int]) -> None:
-        parameters = list(self._model.parameters())
-        for index in indices:
-            if (self._frozen or parameters[index].requires_grad) and (
-                    parameters[index].grad is None):
-                parameters[index].grad = torch.zeros_like(parameters[index])
+        chosen = set(indices)
+        for index, parameter in enumerate(self._model.parameters()):
+            if index in chosen and (self._frozen or parameter.requires_grad) and (
+                    parameter.grad is None):
+                parameter.grad = torch.zeros_like(parameter)

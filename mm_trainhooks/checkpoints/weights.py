@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from ..base import torch_internals
 from ..base.text import name_some
 from ..base.torch_internals import own_buffers
+from .late_keys import plain_key
 
 # With MMEngine's EMAHook the first holds the average and the second the live weights.
 _WEIGHT_KEYS = ('state_dict', 'ema_state_dict')
@@ -51,16 +52,6 @@ def buffer_slots(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, str
             for prefix, module in model.named_modules() for name in own_buffers(module)}
 
 
-def second_names(model: torch.nn.Module, checkpoint: Mapping[str, Any]) -> list[str]:
-    """Saved keys that the model lacks, as a step gave one of its layers a second place."""
-    own, saved = model.state_dict(), checkpoint['state_dict']
-    known = [value for key, value in (*saved.items(), *checkpoint.get(_WEIGHT_KEYS[1], {}).items())
-             if isinstance(value, torch.Tensor) and (key in own or key[len('module.'):] in own)]
-    return [key for key, value in saved.items() if key not in own and any(
-        value.dtype == other.dtype and torch.equal(value, other)
-        for other in (known if isinstance(value, torch.Tensor) else ()))]
-
-
 class Mismatch(NamedTuple):
     missing: list[str]
     unexpected: list[str]
@@ -78,6 +69,11 @@ class Mismatch(NamedTuple):
              for key, value in own.items()
              if key in saved and key not in free and isinstance(value, torch.Tensor)
              and not is_lazy(value) and value.shape != getattr(saved[key], 'shape', value.shape)})
+
+    def without(self, excused: Callable[[str], bool]) -> Mismatch:
+        return Mismatch([key for key in self.missing if not excused(key)],
+                        [key for key in self.unexpected if not excused(key)],
+                        {key: text for key, text in self.misshapen.items() if not excused(key)})
 
     def __bool__(self) -> bool:
         return any(self)
@@ -129,12 +125,11 @@ def for_stock_loader(model: torch.nn.Module, weights: Mapping[str, Any]) -> Any:
 
 
 def with_keys_of(model: torch.nn.Module, weights: Mapping[str, Any]) -> Any:
-    """Inner wrappers come and go with the number of ranks."""
-    own = {key.replace('.module.', '.'): key for key in model.state_dict()}
+    own = {plain_key(key): key for key in model.state_dict()}
     missing = set(own.values()) - weights.keys()
 
     def rename(key: str) -> str:
-        live = own.get(key.replace('.module.', '.'))
+        live = own.get(plain_key(key))
         return live if live in missing else key
 
     return _renamed(weights, rename) if any(rename(key) != key for key in weights) else weights

@@ -9,6 +9,7 @@ from ..base.devices import gpu_name
 from ..base.text import name_some
 from ..checkpoints import format, objects, rank_state
 from ..checkpoints.format import Line, Stamp
+from ..checkpoints.late_keys import LateKeys
 from ..checkpoints.plain import DROP, Keys, on_device, to_plain
 from ..checkpoints.reading import TRUST_VARIABLE
 from ..checkpoints.weights import nonfinite_in
@@ -23,7 +24,7 @@ from .observed.observer import Observer
 from .settings import Settings
 from .switches import Switches
 
-CURSOR, SWITCHES = 'cursor', 'switches'
+CURSOR, SWITCHES, LATE_KEYS = 'cursor', 'switches', 'late_keys'
 # The stacks load these to the right device by themselves.
 STOCK_KEYS = ('meta', 'state_dict', 'ema_state_dict', 'optimizer', 'param_schedulers', format.KEY)
 _MOST_BYTES_IN_A_STOCK_FILE = 2**20
@@ -39,6 +40,8 @@ def _describe(keys: Keys, value: Any) -> str:
 
 class Collector:
     """Build it once the loader is final, and before any weights are loaded."""
+
+    late_keys: LateKeys
 
     def __init__(self, run: Run, cursor: Cursor, line: Line) -> None:
         self._run = run
@@ -111,8 +114,11 @@ class Collector:
         return self._keep_with_warning(keys, value)
 
     def _parts(self) -> rank_state.Parts:
-        return rank_state.parts_of({**self.owners(), CURSOR: self.cursor, SWITCHES: self.switches},
-                                   self._keep_with_warning)
+        keep = self._keep_with_warning
+        return {**rank_state.parts_of(self.owners(), keep),
+                **rank_state.parts_of({CURSOR: self.cursor, SWITCHES: self.switches}, keep),
+                LATE_KEYS: rank_state.part_of(self.late_keys.note(self._run.model), LATE_KEYS,
+                                              keep)}
 
     def _observed_parts(self) -> rank_state.Parts:
         if self.carrier is None or not self.observer.began:

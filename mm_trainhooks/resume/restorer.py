@@ -11,12 +11,12 @@ from ..base.devices import gpu_name
 from ..base.text import name_some
 from ..checkpoints import config_diff, format, rank_state
 from ..checkpoints.format import Stamp
+from ..checkpoints.late_keys import plain_key
 from ..checkpoints.plain import to_device
 from ..checkpoints.weights import (
     Mismatch,
     buffer_slots,
     optimizer_states,
-    second_names,
     with_keys_of,
 )
 from ..run import ResumeError
@@ -24,7 +24,7 @@ from ..run.events import Position
 from ..run.protocol import Run
 from ..run.state import Checkpoint
 from . import self_check
-from .collector import CURSOR, STOCK_KEYS, SWITCHES, Collector
+from .collector import CURSOR, LATE_KEYS, STOCK_KEYS, SWITCHES, Collector
 from .geometry import Geometry, carry_over
 from .observed.carrier import INDEX
 
@@ -55,6 +55,7 @@ class Restorer:
         self.is_after_a_switch = bool(self.switches and (
             self.switches['records'] or self.switches['groups']))
         self._old_batch_size: int | None = None  # if this rank now gets other batches
+        self._has_late_keys = False
         self.inexact: list[str] = []
         self.new_schedule = False
         self.renumbered = False
@@ -76,9 +77,12 @@ class Restorer:
         """Raises if the file belongs to another model or optimizer."""
         checkpoint = self._checkpoint
         checkpoint['state_dict'] = with_keys_of(self._run.model, checkpoint['state_dict'])
-        self._check_model()
+        other = self._other_optimizer()
+        self._check_model(same_optimizer=not other)
         self._check_loop()
-        self._check_optimizers(self._changed_keys)
+        if other:
+            raise ResumeError(f'{self._path} holds the state of {other}. Undo the change, or use '
+                              'another work dir with load_from.')
 
     def place_data(self, unstamped: list[str]) -> None:
         run, line = self._run, self._collector.line
@@ -130,6 +134,8 @@ class Restorer:
     def undo_hooks(self, reload: bool) -> None:
         """Bring all that is saved back to the file's state, and raise if that fails."""
         run, carrier = self._run, self._collector.carrier
+        if self._has_late_keys:
+            self._fit_late_keys()
         if reload or self._differences():
             run.state.restore_again(self._checkpoint, optimizer=not self.new_schedule)
             differences = self._differences()
@@ -148,6 +154,7 @@ class Restorer:
     def _differences(self) -> list[str]:
         run = self._run
         own = {name[len('model:'):] for name in self._parts if name.startswith('model:')}
+        own.update(self._mismatch().misshapen if self._has_late_keys else ())
         return [*self_check.differing_weights(run.model, self._checkpoint['state_dict'], own),
                 *self_check.differing_optimizers(run.optimizers,
                                                  optimizer_states(self._checkpoint))]
@@ -160,29 +167,50 @@ class Restorer:
         return [group for each in optimizer_states(self._checkpoint)
                 for group in each.get('param_groups', ())]
 
-    def _check_optimizers(self, changed_keys: list[str]) -> None:
+    def _other_optimizer(self) -> str | None:
         old = sorted(len(group['params']) for group in self._saved_groups())
         new = sorted(len(group['params']) for optimizer in self._run.optimizers
                      for group in optimizer.param_groups)
-        if any(key.endswith('optimizer.type') for key in changed_keys):
-            problem = 'an optimizer of another type'
-        elif old != new:
-            problem = (f'an optimizer with {sum(old)} parameters in {len(old)} groups, and this '
-                       f'one has {sum(new)} in {len(new)}')
-        else:
-            return
-        raise ResumeError(f'{self._path} holds the state of {problem}. Undo the change, or use '
-                          'another work dir with load_from.')
+        if any(key.endswith('optimizer.type') for key in self._changed_keys):
+            return 'an optimizer of another type'
+        return None if old == new else (
+            f'an optimizer with {sum(old)} parameters in {len(old)} groups, and this one has '
+            f'{sum(new)} in {len(new)}')
 
-    def _check_model(self) -> None:
-        run = self._run
-        mismatch = Mismatch.between(run.model, self._checkpoint['state_dict'], free={
-            *buffer_slots(run.model), *(key for key in run.model.state_dict()
-                                        if key.endswith('_extra_state')),
-            *second_names(run.model, self._checkpoint)})
+    def _mismatch(self) -> Mismatch:
+        model = self._run.model
+        return Mismatch.between(model, self._checkpoint['state_dict'], free={
+            *buffer_slots(model),
+            *(key for key in model.state_dict() if key.endswith('_extra_state'))})
+
+    def _check_model(self, same_optimizer: bool) -> None:
+        """Keys that the run itself has changed since it built the model may yet come to fit."""
+        mismatch, note = self._mismatch(), self._part(LATE_KEYS)
+        if note is not None:
+            late = self._collector.late_keys.built_alike(note)
+        else:  # a trained layer that the config has lost would show in the optimizer
+            late = set(map(plain_key, mismatch.unexpected if same_optimizer else ()))
+        self._has_late_keys = bool(mismatch)
+        self._refuse(mismatch.without(lambda key: plain_key(key) in late))
+
+    def _refuse(self, mismatch: Mismatch) -> None:
         if mismatch:
             raise ResumeError(f'{self._path} belongs to another model: {mismatch}. Use another '
                               'work dir, with load_from if you want the weights that fit.')
+
+    def _fit_late_keys(self) -> None:
+        model, weights = self._run.model, self._checkpoint['state_dict']
+        if not self.same_config:
+            self._refuse(Mismatch([], [], self._mismatch().misshapen))
+        rank_state.fit_buffers(model, weights)
+        for parameter in model.parameters():
+            parameter.grad = None  # the zeros go by number, and the numbers may have moved
+
+    def weights_left_out(self) -> list[str]:
+        """Once every hook has had its chance to make them."""
+        mismatch = self._has_late_keys and self._mismatch()
+        return [f'the resume has not brought back all weights that the run made or removed after '
+                f'building the model ({mismatch})'] if mismatch else []
 
     def _check_loop(self) -> None:
         run = self._run

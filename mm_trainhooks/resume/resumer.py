@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 from ..base import files
 from ..base.devices import on_accelerator
 from ..checkpoints.format import KEY, Stamp
+from ..checkpoints.late_keys import LateKeys
 from ..checkpoints.lock import FolderLock
 from ..data.cursor import Cursor
 from ..data.datasets import caching_transforms
@@ -56,6 +57,7 @@ class Resumer(Listener):
             logs.choose(choice.line, choice.new_line, choice.path, choice.checkpoint)
         yield  # before_run: hooks see the final loader, and may add buffers to the model
 
+        self.collector.late_keys = LateKeys(run.runner, run.model)
         if choice.checkpoint is None or choice.path is None:
             self._say_fresh_start(run)
             yield  # before_train
@@ -94,6 +96,8 @@ class Resumer(Listener):
             # Hooks have now seen the start of this epoch twice. They needed to, to set up
             # pipelines and rates; what they did to saved state, such as an EMA swap, is undone.
             restorer.undo_hooks(reload=True)
+        if self._settings.exact:
+            self.collector.tell_gaps(restorer.weights_left_out())
 
     def _load(self, restorer: Restorer) -> None:
         restorer.check_fit()

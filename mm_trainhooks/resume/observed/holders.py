@@ -13,7 +13,10 @@ GONE: Any = object()  # the value of an attribute that was deleted
 # What a module has besides attributes. Their names are shown to users, and are no identifiers.
 TRAINABLE, PARAMETERS, CALLBACKS = 'trainable parameters', 'set of parameters', 'torch hooks'
 METHODS = 'methods'  # of a class
-LAYER, _TENSOR = 'layer ', 'tensor '  # followed by a name
+# Each is followed by a name. Buffers and parameters count here only if training has made them.
+LAYER, _TENSOR, _BUFFER, _PARAMETER = 'layer ', 'tensor ', 'buffer ', 'parameter '
+_TAG = 'tag '  # an attribute of a parameter
+_NOT_STATE = ('__', '_mm_trainhooks', '_dynamo', '_abc_')
 
 
 class Structure(NamedTuple):
@@ -41,6 +44,8 @@ class Holder:
         # These two keep books of their own, which belong to the process.
         self._opaque = isinstance(instance, DistributedDataParallel) or (
             self._is_module and 'LazyModuleMixin' in class_names(instance))
+        self._first_buffers = set(torch_internals.own_buffers(instance) if in_model else ())
+        self._first_parameters = set(torch_internals.module_parts(instance)[1] if in_model else ())
 
     @property
     def ancestors(self) -> list[Holder]:
@@ -61,7 +66,7 @@ class Holder:
         own = vars(instance) if instance is self.kind else attributes.fields_of(instance)
         fields = {} if self._opaque else {
             name: value for name, value in own.items() if name not in ignored
-            and not name.startswith(('__', '_mm_trainhooks', '_dynamo', '_abc_'))}
+            and not name.startswith(_NOT_STATE)}
         if instance is self.kind:
             code = {name: fields.pop(name) for name, value in list(fields.items())
                     if callable(value) or hasattr(type(value), '__get__')
@@ -70,7 +75,13 @@ class Holder:
         if self._is_module:
             children, parameters = torch_internals.module_parts(instance)
             fields.update({LAYER + name: child for name, child in children.items()})
-            fields[PARAMETERS] = Structure(tuple(parameters.values()))
+            late = self.late_tensors()
+            fields.update(late)
+            fields[PARAMETERS] = Structure(tuple(each for name, each in parameters.items()
+                                                 if _PARAMETER + name not in late))
+            fields.update({f'{_TAG}{name}.{tag}': value for name, each in parameters.items()
+                           for tag, value in getattr(each, '__dict__', {}).items()
+                           if not tag.startswith(_NOT_STATE)})
             fields[CALLBACKS] = Structure(tuple(filter(_is_foreign,
                                                        torch_internals.callbacks_of(instance))))
             fields[TRAINABLE] = tuple(each is not None and each.requires_grad
@@ -78,6 +89,19 @@ class Holder:
             for name, tensor in torch_internals.module_tensors(instance, not self.in_model).items():
                 fields[_TENSOR + name] = tensor
         return fields
+
+    def late_tensors(self) -> dict[str, Any]:
+        """What training has added to the model's weights here, which a new launch lacks."""
+        if not self.in_model:
+            return {}
+        parameters = torch_internals.module_parts(self.instance)[1]
+        late = {_BUFFER + name: each for name, each in torch_internals.own_buffers(
+            self.instance).items() if name not in self._first_buffers}
+        # One that stands in for another, as after pruning, comes with code.
+        intact = self._first_parameters <= parameters.keys()
+        late.update({_PARAMETER + name: each if intact else Structure((each,))
+                     for name, each in parameters.items() if name not in self._first_parameters})
+        return late
 
     def accepts(self, name: str) -> bool:
         """Names come from a file."""
@@ -97,6 +121,17 @@ class Holder:
             torch_internals.module_parts(instance)[0][_bare(name)] = value
             if value is GONE:
                 delattr(instance, _bare(name))
+        elif name.startswith((_BUFFER, _PARAMETER)):
+            if value is not GONE:
+                vars(instance).pop(_bare(name), None)  # often None until then
+                (instance.register_buffer if name.startswith(_BUFFER)
+                 else instance.register_parameter)(_bare(name), value)
+        elif name.startswith(_TAG):
+            owner, _, tag = _bare(name).partition('.')
+            tags = getattr(torch_internals.module_parts(instance)[1].get(owner), '__dict__', {})
+            tags[tag] = value
+            if value is GONE:
+                del tags[tag]
         elif name.startswith(_TENSOR):
             torch_internals.put_module_tensor(instance, _bare(name),
                                               None if value is GONE else value)
@@ -107,4 +142,5 @@ class Holder:
 
 
 def _bare(name: str) -> str:
-    return name.partition(' ')[2] if name.startswith((LAYER, _TENSOR)) else name
+    prefixed = name.startswith((LAYER, _TENSOR, _BUFFER, _PARAMETER, _TAG))
+    return name.partition(' ')[2] if prefixed else name

@@ -89,6 +89,13 @@ class Survey:
                                      **torch_internals.own_buffers(module)}.items()
                 if tensor is not None and has_values(tensor)}
 
+    def is_late(self, key: str) -> bool:
+        """Whether training has made this one of `model_tensors`."""
+        path, _, name = key.rpartition('.')
+        holder = self.holders.get(f'model.{path}'.rstrip('.'))
+        return holder is not None and any(
+            field.partition(' ')[2] == name for field in holder.late_tensors())
+
     # Taking stock.
 
     def add_model(self) -> None:

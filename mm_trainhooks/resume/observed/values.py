@@ -57,6 +57,10 @@ def _plain_base(kind: type) -> Any:
     return next((base for base in (object, dict, list) if kind.__new__ is base.__new__), None)
 
 
+def _layout(tensor: torch.Tensor) -> Any:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
 class Encoder:
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
@@ -84,7 +88,7 @@ class Encoder:
 
     def _encode_object(self, value: Any, kind: Any, known: str | None) -> Any:
         survey = self._survey
-        name = known or self._new.setdefault(id(value), (f'+{len(self._new)}', value))[0]
+        name = known or self._new_name(value)
         if known in survey.holders or survey.is_given(value):
             return 'known', known
         if issubclass(kind, torch.Tensor) and has_values(value):
@@ -110,23 +114,28 @@ class Encoder:
                 return 'object', name, class_key(kind), self._fields(value), []
         raise UnsaveableError(f'a {kind.__name__}')
 
+    def _new_name(self, value: Any) -> str:
+        return self._new.setdefault(id(value), (f'+{len(self._new)}', value))[0]
+
     def _fields(self, value: Any) -> dict[str, Any]:
         return {name: self.encode(item) for name, item in attributes.fields_of(value).items()}
 
     def _encode_tensor(self, tensor: torch.Tensor, name: str, known: bool) -> Any:
-        behind = self._survey.weight_behind(tensor)
+        behind, late = self._survey.weight_behind(tensor), []
         if behind is not None:
             key, weight = behind
-            if known:
+            if tensor is weight and self._survey.is_late(key):
+                late = [key]
+                name = self._new_name(tensor)
+            elif known:
                 return 'known', name
-            if (tensor.data_ptr(), tensor.shape, tensor.stride()) == (
-                    weight.data_ptr(), weight.shape, weight.stride()):
+            elif not self._survey.is_late(key) and _layout(tensor) == _layout(weight):
                 return 'weight', None, key, tensor is weight
         self.size += tensor.numel() * tensor.element_size()
         # A copy of a slice, or torch.save would write all that it is cut from.
         values = tensor.detach().clone() if torch_internals.is_view(tensor) else tensor.detach()
-        return ('tensor', name, values,
-                tensor.requires_grad and tensor.is_leaf, isinstance(tensor, torch.nn.Parameter))
+        return ('tensor', name, values, tensor.requires_grad and tensor.is_leaf,
+                isinstance(tensor, torch.nn.Parameter), *late)
 
     def _encode_container(self, value: Any, kind: Any, name: str, known: bool) -> Any:
         items = [item for pair in value.items() for item in pair] if issubclass(kind, dict) else (
@@ -193,13 +202,19 @@ class Decoder:
             raise MisfitError(f'{key} has no member {member}')
         return members[member]
 
-    def _decode_weight(self, live: None, key: str, itself: bool) -> Any:
+    def _weight(self, key: str) -> Any:
         self._weights = self._weights or self._survey.model_tensors()
-        if key not in self._weights:
-            raise MisfitError(f'the model has no {key}')
-        return self._weights[key] if itself else self._weights[key].data
+        return self._weights.get(key)
 
-    def _decode_tensor(self, live: Any, saved: Any, trainable: bool, parameter: bool) -> Any:
+    def _decode_weight(self, live: None, key: str, itself: bool) -> Any:
+        if self._weight(key) is None:
+            raise MisfitError(f'the model has no {key}')
+        return self._weight(key) if itself else self._weight(key).data
+
+    def _decode_tensor(self, live: Any, saved: Any, trainable: bool, parameter: bool,
+                       key: str | None = None) -> Any:
+        if key and getattr(self._weight(key), 'shape', None) == saved.shape:
+            live = self._weight(key)  # a switch has made it again, and an optimizer may hold it
         if live is None:
             return torch.nn.Parameter(saved, trainable) if parameter else (
                 saved.requires_grad_(trainable))
