@@ -5,6 +5,7 @@ import contextlib
 import enum
 import functools
 import io
+import queue
 import weakref
 from collections import deque
 from pathlib import PurePath
@@ -19,12 +20,13 @@ from ...base.contents import checksum, digest, has_values
 from ...base.patching import class_names, has_state
 from ...checkpoints.weights import unwrapped_modules
 from .holders import GONE, Holder, Structure
+from .nests import fingerprint
 
 Slot = Tuple[str, str]  # the path of a holder, and the name of an attribute
 Marks = Dict[str, Dict[str, Any]]  # by path and name: equal as long as the values are the same
 
 _DEEPEST = 10
-# A longer nest is a vocabulary or annotations, and is only counted.
+# A longer nest is summed up as a whole, or in data, where it is annotations, only counted.
 _MOST_ITEMS, _MOST_ITEMS_IN_DATA = 2000, 50
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 
@@ -33,6 +35,19 @@ def is_declared(value: Any) -> bool:
     """An optimizer, a scheduler or a scaler: torch's objects, with state of their own."""
     return has_state(value) and not isinstance(value, (torch.nn.Module, type)) and any(
         attributes.package_of(base) == 'torch' for base in type(value).__mro__)
+
+
+def holds_items(value: Any) -> bool:
+    """A queue or an array of objects."""
+    return issubclass(type(value), queue.Queue) or (
+        type(value) is np.ndarray and value.dtype == object)
+
+
+def items_of(container: Any) -> tuple[Any, ...]:
+    if isinstance(container, queue.Queue):
+        with container.mutex:
+            return tuple(container.queue)
+    return tuple(container.flat if isinstance(container, np.ndarray) else container)
 
 
 class Survey:
@@ -203,7 +218,8 @@ class Survey:
             return repr(value)
         is_config = issubclass(kind, dict) and kind is not dict and 'ConfigDict' in class_names(
             value)
-        if issubclass(kind, _CONTAINERS) and not is_config and depth < _DEEPEST:
+        if depth < _DEEPEST and not is_config and (issubclass(kind, _CONTAINERS) or (
+                self._model is not None and holds_items(value))):
             return self._mark_container(value, depth)
         self._discover(value, is_config or not (
             self._foreign(kind) or issubclass(kind, (*_CONTAINERS, *generators.KINDS))))
@@ -237,12 +253,19 @@ class Survey:
     def _mark_container(self, container: Any, depth: int) -> Any:
         self._discover(container, False)
         items = (*container, *container.values()) if isinstance(container, dict) else (
-            tuple(container))
+            items_of(container))
         if ATOMS.issuperset(map(type, items)):
             return type(container), items
-        if len(container) > (_MOST_ITEMS_IN_DATA if self._model is None else _MOST_ITEMS):
+        length = len(container if isinstance(container, dict) else items)
+        if self._model is None and length > _MOST_ITEMS_IN_DATA:
             return type(container), id(container), len(items), id(items[-1])
+        if length > _MOST_ITEMS:
+            return type(container), id(container), fingerprint(items, self._is_plain_data)
         return type(container), tuple(map(functools.partial(self._mark, depth=depth + 1), items))
+
+    def _is_plain_data(self, value: Any) -> bool:
+        return not (self._foreign(type(value)) or self.name_of(value) in self.holders
+                    or self.is_given(value))
 
     def _discover(self, value: Any, holds_state: bool) -> None:
         if self._discovering is None or value is None:

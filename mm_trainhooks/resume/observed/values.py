@@ -9,8 +9,10 @@ Nothing in a file names a function, or a class whose instances can be called.
 from __future__ import annotations
 
 import collections
+import datetime
 import enum
 import functools
+import queue
 import sys
 import types
 from pathlib import PurePath
@@ -24,11 +26,13 @@ from ...base.attributes import ATOMS
 from ...base.contents import has_values
 from ...checkpoints.objects import holds_data
 from .holders import GONE, Structure
-from .survey import Survey, class_key, is_declared
+from .survey import Survey, class_key, holds_items, is_declared, items_of
 
 _BUILT_IN = {class_key(kind): kind for kind in (
     list, tuple, set, frozenset, dict, int, float, collections.deque, collections.OrderedDict,
     collections.Counter, collections.defaultdict, types.SimpleNamespace)}
+_TIMES: dict[str, Any] = {
+    kind.__name__: kind for kind in (datetime.datetime, datetime.date, datetime.time)}
 _record_class: Any = collections.namedtuple
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 
@@ -96,12 +100,26 @@ class Encoder:
         if kind is np.ndarray and value.dtype.kind in 'biufU':
             self.size += value.nbytes
             return 'array', name, value
+        if holds_items(value) and (known or kind is np.ndarray):
+            # A queue that training made may have a thread at its other end.
+            items = list(map(self.encode, items_of(value)))
+            return ('objects', name, value.shape, items) if kind is np.ndarray else (
+                'queue', name, items)
+        if kind is np.ndarray and not value.dtype.hasobject:
+            self.size += value.nbytes
+            return ('raw', name, value.shape, np.lib.format.dtype_to_descr(value.dtype),
+                    np.frombuffer(value.tobytes(), np.uint8))
         if issubclass(kind, generators.KINDS) and generators.is_private(value):
             return ('generator', name, *generators.state_of(value))
         if issubclass(kind, (*_SEQUENCES, dict)):
             return self._encode_container(value, kind, name, known is not None)
         if kind is complex:
             return 'complex', None, value.real, value.imag
+        if kind is datetime.timedelta:
+            return 'duration', None, value.days, value.seconds, value.microseconds
+        if kind in _TIMES.values() and type(getattr(value, 'tzinfo', None)) in (
+                type(None), datetime.timezone):
+            return 'time', None, kind.__name__, value.isoformat()
         if known and is_declared(value):
             return 'declared', name, self.encode(value.state_dict())
         if known and (not hasattr(kind, '__next__') or hasattr(kind, 'fileno')):
@@ -174,7 +192,7 @@ class Decoder:
         live = None
         if name is not None and not name.startswith('+'):
             live = self._survey.find(name)
-            if live is None and tag not in ('tensor', 'array'):
+            if live is None and tag not in ('tensor', 'array', 'raw', 'objects'):
                 raise MisfitError(f'this launch has no {name}')
         value = getattr(self, f'_decode_{tag}')(live, *details)
         if name is not None:
@@ -195,6 +213,12 @@ class Decoder:
 
     def _decode_complex(self, live: None, real: float, imaginary: float) -> Any:
         return complex(real, imaginary)
+
+    def _decode_duration(self, live: None, *parts: int) -> Any:
+        return datetime.timedelta(*parts)
+
+    def _decode_time(self, live: None, kind: str, text: str) -> Any:
+        return _TIMES[kind].fromisoformat(text)
 
     def _decode_enum(self, live: None, key: str, member: str) -> Any:
         members = getattr(self._class(key), '__members__', {})
@@ -234,6 +258,29 @@ class Decoder:
             raise MisfitError(f'it was saved with the shape {saved.shape}')
         if not self._rehearse and live.flags.writeable:
             live[...] = saved
+        return live
+
+    def _decode_raw(self, live: Any, shape: Any, layout: Any, data: np.ndarray) -> Any:
+        # frombuffer refuses a type that holds pointers.
+        values = np.frombuffer(data.tobytes(), np.lib.format.descr_to_dtype(layout))
+        return self._decode_array(live, values.reshape(shape).copy())
+
+    def _decode_objects(self, live: Any, shape: Any, nodes: list[Any]) -> Any:
+        values = np.empty(len(nodes), object)
+        for index, item in enumerate(self._items(nodes, False)):
+            values[index] = item
+        return self._decode_array(live, values.reshape(shape))
+
+    def _decode_queue(self, live: Any, nodes: list[Any]) -> Any:
+        items = self._items(nodes, False)
+        if not isinstance(live, queue.Queue):
+            raise MisfitError('it is no longer a queue')
+        if not self._rehearse:
+            with live.mutex:
+                live.unfinished_tasks += len(items) - len(live.queue)
+                live.queue.clear()
+                live.queue.extend(items)
+                live.not_empty.notify_all()
         return live
 
     def _decode_generator(self, live: Any, kind: str, state: Any) -> Any:
