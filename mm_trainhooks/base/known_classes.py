@@ -18,6 +18,9 @@ MACHINERY = {'Packed', 'SharedBytes',  # our stand-ins for annotations, which ne
              '_ParamScheduler', '_LRScheduler', 'LRScheduler', 'GradScaler', 'ManagerMixin',
              'Evaluator', 'Config', 'Registry', 'FileClient', 'SummaryWriter', 'RemovableHandle',
              'ProcessGroup', 'Stream', 'Event'}
+# Where declared state points to one of these, each launch has its own.
+OF_THE_LAUNCH = {'Runner', 'BaseRunner', 'BaseLoop', 'ManagerMixin', 'Logger', 'Evaluator',
+                 'Config', 'Registry', 'FileClient', 'SummaryWriter', 'ProcessGroup'}
 SYSTEM_PACKAGES = {'_io', 'io', 'logging', 'threading', 'queue', 'multiprocessing', 'concurrent',
                    'subprocess', 'tempfile', 'socket', 'weakref', 'wandb', 'mlflow',
                    'matplotlib', 'numba'}

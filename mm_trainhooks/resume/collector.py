@@ -2,12 +2,12 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 from ..base import units
 from ..base.devices import gpu_name
 from ..base.text import name_some
-from ..checkpoints import format, objects, rank_state
+from ..checkpoints import format, live, objects, rank_state
 from ..checkpoints.format import Line, Stamp
 from ..checkpoints.late_keys import LateKeys
 from ..checkpoints.plain import DROP, Keys, on_device, to_plain
@@ -94,7 +94,11 @@ class Collector:
             raise TypeError(f'Cannot save state: {_describe(keys, value)}. A state_dict may hold '
                             'tensors, arrays, numbers, strings and containers of those.')
 
-        rank_state.parts_of(self.owners(), refuse)
+        self._declared_parts(refuse)
+
+    def _declared_parts(self, unknown: Callable[[Keys, Any], Any]) -> rank_state.Parts:
+        return rank_state.parts_of(self.owners(), lambda keys, value: (
+            live.MARK if live.belongs_to_the_launch(self._run, value) else unknown(keys, value)))
 
     def _keep_with_warning(self, keys: Keys, value: Any) -> Any:
         self._run.warn_once(repr(keys), f'{_describe(keys, value)}, which is saved as a pickle: to '
@@ -105,6 +109,9 @@ class Collector:
         # The config rebuilds functions, such as OneCycleLR's, and the dataset's meta.
         if callable(value) or keys[0] == 'meta':
             return DROP
+        if keys[0] == 'param_schedulers' and live.belongs_to_the_launch(self._run, value):
+            # An attribute that is left out stays as it is, also when stock tools resume.
+            return DROP if [type(key) for key in keys[-2:]] == [int, str] else live.MARK
         if keys[0] == 'message_hub':
             try:
                 return objects.pack_object(keys, value)
@@ -115,7 +122,7 @@ class Collector:
 
     def _parts(self) -> rank_state.Parts:
         keep = self._keep_with_warning
-        return {**rank_state.parts_of(self.owners(), keep),
+        return {**self._declared_parts(keep),
                 **rank_state.parts_of({CURSOR: self.cursor, SWITCHES: self.switches}, keep),
                 LATE_KEYS: rank_state.part_of(self.late_keys.note(self._run.model), LATE_KEYS,
                                               keep)}

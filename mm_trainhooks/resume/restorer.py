@@ -9,7 +9,7 @@ import torch
 
 from ..base.devices import gpu_name
 from ..base.text import name_some
-from ..checkpoints import config_diff, format, rank_state
+from ..checkpoints import config_diff, format, live, rank_state
 from ..checkpoints.format import Stamp
 from ..checkpoints.late_keys import plain_key
 from ..checkpoints.plain import to_device
@@ -127,7 +127,7 @@ class Restorer:
     def _restore_parts(self) -> None:
         for name, owner in self._collector.owners().items():
             if name in self._parts:
-                owner.load_state_dict(self._part(name))
+                owner.load_state_dict(live.filled(self._part(name), owner.state_dict))
         with torch.no_grad():
             rank_state.load_module_parts(self._run.state.modules(), self._parts)
 

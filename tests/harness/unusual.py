@@ -1,12 +1,18 @@
 """Nets and hooks that make weights late, or keep state in unusual places."""
 import copy
+import datetime
 import os
+import queue
+import threading
+import types
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import prune
 
 from . import toy
+from .options import STACK
 from .stateful import Hook, hook, net_of, optimizer_of
 
 
@@ -109,3 +115,96 @@ class UsesWhatIsMade(toy.Net):
         losses = super().forward(x, y)
         pull = self.made if isinstance(self.made, nn.Parameter) else self.made(x).mean()
         return {**losses, 'loss_pull': (self.head.bias - pull).square().mean()}
+
+
+class LongNests(toy.Net):
+    """Each is too long to be followed entry by entry, and changes in its middle."""
+
+    def __init__(self):
+        super().__init__()
+        count = 2001
+        self.tensors = [torch.zeros(1) for _ in range(count)]
+        self.lists = {number: [] for number in range(count)}
+        self.objects = [types.SimpleNamespace(total=0.0) for _ in range(count)]
+        self.constant = [{'name': str(number), 'box': np.ones(4)} for number in range(count)]
+        self.constant[0]['table'] = self.constant
+
+    def forward(self, x, y):
+        self.tensors[7].data.add_(x.mean())
+        self.lists[7].append(float(x.std()))
+        self.objects[7].total += float(x.max())
+        return super().forward(
+            x + self.tensors[7] + 0.01 * (sum(self.lists[7]) + self.objects[7].total), y)
+
+
+class LocksInALongNest(toy.Net):
+    def __init__(self):
+        super().__init__()
+        self.slots = [[] for _ in range(2001)]
+
+    def forward(self, x, y):
+        self.slots[7].append(threading.Lock())
+        return super().forward(x, y)
+
+
+class Oddments(toy.Net):
+    def __init__(self):
+        super().__init__()
+        self.slots = np.full((2, 2), None)
+        self.records = np.zeros(2, [('count', 'i4'), ('phase', 'c8')])
+        self.waiting = queue.Queue()
+        self.day = datetime.datetime(2020, 1, 1, tzinfo=datetime.timezone.utc)
+        self.span = datetime.timedelta()
+
+    def forward(self, x, y):
+        shift = 0 if self.slots[1, 0] is None else self.slots[1, 0]
+        self.slots[1, 0] = x.mean(0)
+        self.records['count'] += 1
+        self.waiting.put(x.mean(0))
+        if self.waiting.qsize() > 2:
+            shift = shift + self.waiting.get()
+        self.span += datetime.timedelta(hours=5)
+        self.day += self.span
+        bias = self.head.bias
+        bias.slow = 0.5 * getattr(bias, 'slow', 0) + bias.detach()
+        return super().forward(x + shift + 0.01 * (
+            self.day.hour + int(self.records['count'][0]) + bias.slow.sum()), y)
+
+
+@hook
+class DeclaresItsRunner(Hook):
+    def __init__(self):
+        self.steps, self.tools = 0, None
+
+    def before_run(self, runner):
+        self.tools = [runner, runner.logger, optimizer_of(runner)]
+
+    def before_train_iter(self, runner, **_):
+        assert self.tools == [runner, runner.logger, optimizer_of(runner)]
+        assert self.steps == runner.iter
+        self.steps += 1
+
+    def state_dict(self):
+        return {'steps': self.steps, 'tools': self.tools}
+
+    def load_state_dict(self, state):
+        self.steps, self.tools = state['steps'], state['tools']
+
+
+if STACK == 'engine':
+    from mmengine.logging import MessageHub
+    from mmengine.optim import ExponentialLR
+    from mmengine.registry import PARAM_SCHEDULERS
+
+    @PARAM_SCHEDULERS.register_module(force=True)
+    class HoldsTheHub(ExponentialLR):
+        """As mmagic's ReduceLR does."""
+
+        def __init__(self, *args, **kwargs):
+            self.hub = MessageHub.get_instance('rates')
+            self.sources = {'hub': self.hub}
+            super().__init__(*args, **kwargs)
+
+        def step(self):
+            assert self.hub is self.sources['hub'] is MessageHub.get_instance('rates')
+            super().step()

@@ -18,7 +18,7 @@ from mmengine.runner.checkpoint import CheckpointLoader, load_state_dict
 
 from ...base import files
 from ...base.patching import has_state
-from ...checkpoints import objects
+from ...checkpoints import live, objects
 from ...checkpoints.plain import map_tensors, to_plain
 from ...checkpoints.weights import for_stock_loader
 from ...run.driver import Driver
@@ -55,6 +55,8 @@ def holds_objects(checkpoint: Checkpoint) -> bool:
     known = ('state_dict', 'ema_state_dict', 'optimizer', 'param_schedulers', 'message_hub')
     to_plain([_runtime_info(checkpoint), [checkpoint[key] for key in checkpoint.keys() - known]],
              lambda keys, value: found.append(value))
+    to_plain(checkpoint.get('param_schedulers'),
+             lambda keys, value: callable(value) or found.append(value))
     return bool(found)
 
 
@@ -139,13 +141,16 @@ class EngineState(StackState):
             meta['dataset_meta'] = self._run.loader.dataset.metainfo
         checkpoint = {'meta': meta, 'state_dict': self._run.model.state_dict(),
                       'optimizer': optimizer}
-        schedulers = runner.param_schedulers
-        if isinstance(schedulers, dict):
-            checkpoint['param_schedulers'] = {
-                name: [each.state_dict() for each in group] for name, group in schedulers.items()}
-        elif schedulers is not None:
-            checkpoint['param_schedulers'] = [each.state_dict() for each in schedulers]
+        if runner.param_schedulers is not None:
+            checkpoint['param_schedulers'] = self._scheduler_states()
         return checkpoint
+
+    def _scheduler_states(self) -> Any:
+        schedulers = self._runner.param_schedulers
+        if isinstance(schedulers, dict):
+            return {name: [each.state_dict() for each in group]
+                    for name, group in schedulers.items()}
+        return [each.state_dict() for each in schedulers]
 
     def _capture(self, optimizer: Any) -> Checkpoint:
         """A subclass may add to the checkpoint what its `resume` expects, so let it."""
@@ -242,6 +247,9 @@ class EngineState(StackState):
         common.drop_config(checkpoint)
         # A copy, because loading pops keys and keeps tensors, and `restore_again` needs them.
         served = {**checkpoint, 'optimizer': map_tensors(checkpoint['optimizer'], torch.clone)}
+        if schedulers and not new_schedule:
+            served['param_schedulers'] = live.filled(checkpoint['param_schedulers'],
+                                                     self._scheduler_states)
         internals.mark_resuming(runner)
         self._weights = checkpoint['state_dict']
         with serving(CheckpointLoader, path, served):
@@ -286,7 +294,7 @@ class EngineState(StackState):
                 map_tensors(checkpoint['optimizer'], torch.clone))
             for scheduler, state in zip(schedule.flatten(self._runner.param_schedulers),
                                         schedule.flatten(checkpoint.get('param_schedulers'))):
-                scheduler.load_state_dict(copy.deepcopy(state))
+                scheduler.load_state_dict(live.filled(copy.deepcopy(state), scheduler.state_dict))
 
 
 def _runtime_info(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -1,0 +1,42 @@
+"""State in unusual places comes back, or is named."""
+import pytest
+
+from harness import STACK, Job, unusual  # noqa: F401 - registers the hooks
+
+
+def assert_exact(job):
+    logs = [job.launch(at={stop: 'SIGTERM'}, expect=75).log for stop in (5, 17)]
+    log = ''.join([*logs, job.launch().log])
+    job.assert_same_as_uninterrupted()
+    assert 'Not bit-exact' not in log and 'pickle' not in log.replace(str(job.folder), '')
+    return log
+
+
+def test_a_change_inside_a_long_nest_is_carried_and_a_constant_one_is_not(tmp_path):
+    log = assert_exact(Job(tmp_path, net='harness.unusual.LongNests', epochs=2))
+    assert 'LongNests.tensors' in log and 'LongNests.constant' not in log
+
+
+def test_a_long_nest_that_cannot_be_carried_is_named(tmp_path):
+    log = Job(tmp_path, net='harness.unusual.LocksInALongNest', epochs=1).launch().log
+    assert 'Not bit-exact: LocksInALongNest.slots holds a lock' in log
+
+
+def test_queues_dates_odd_arrays_and_attributes_of_parameters(tmp_path):
+    assert 'Linear.bias.slow' in assert_exact(
+        Job(tmp_path, net='harness.unusual.Oddments', epochs=2))
+
+
+def test_machinery_in_a_hooks_declared_state_stays_live(tmp_path):
+    assert_exact(Job(tmp_path, epochs=2,
+                     hooks=[dict(type='AutoResumeHook'), dict(type='DeclaresItsRunner')]))
+
+
+@pytest.mark.skipif(STACK != 'engine', reason='MMCV 1.x has no schedulers')
+@pytest.mark.parametrize('stop, status, repeats', [('SIGTERM', 75, False), ('SIGKILL', -9, True)])
+def test_machinery_in_a_schedulers_state_stays_live(tmp_path, stop, status, repeats):
+    job = Job(tmp_path, epochs=2, validate=False, config=dict(
+        param_scheduler=[dict(type='HoldsTheHub', gamma=0.9, by_epoch=False)]))
+    job.launch(at={20: stop}, expect=status)
+    assert 'Not bit-exact' not in job.launch().log
+    job.assert_same_as_uninterrupted(repeats=repeats)
