@@ -76,11 +76,19 @@ def _segmentation(root, split, count):
             _mask(root / mask, number, _picture(root / picture, number))
 
 
+def _triplets(root, split, count):
+    for number in range(count):
+        for frame in (1, 2, 3):
+            _picture(root / f'sequences/{split}/{number}/im{frame}.png', 2 * (number + frame))
+    _write(root / f'tri_{split}list.txt', ''.join(f'{split}/{n}\n' for n in range(count)))
+
+
 def write(root):
     for split, count in (('train', SAMPLES), ('val', 2)):
         _coco(root / 'coco', split, count)
         _imagenet(root / 'imagenet', split, count)
         _segmentation(root, split, count)
+        _triplets(root / 'vimeo_triplet', split.replace('val', 'test'), count)
     for folder in ('lsun/images/bedroom_train', 'celeba-cropped/cropped_images_aligned_png',
                    'cyclegan/facades/trainA', 'cyclegan/facades/trainB'):
         for number in range(SAMPLES):
