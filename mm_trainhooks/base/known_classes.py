@@ -12,6 +12,9 @@ T = TypeVar('T')
 
 STACK_PACKAGES = {'mmengine', 'mmcv', 'mm_trainhooks'}
 
+# torch's, which their owner steps. MMEngine's go on the runner's list, which takes a switch.
+SCHEDULERS = {'_LRScheduler', 'LRScheduler'}
+
 # What an attribute may point to, and that holds no state of its owner.
 MACHINERY = {'Packed', 'SharedBytes',  # our stand-ins for annotations, which never change
              'Runner', 'BaseRunner', 'BaseLoop', 'Optimizer', 'BaseOptimWrapper', 'OptimWrapper',

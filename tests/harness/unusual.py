@@ -191,6 +191,17 @@ class DeclaresItsRunner(Hook):
         self.steps, self.tools = state['steps'], state['tools']
 
 
+@hook
+class MakesAScheduler(Hook):
+    scheduler = None
+
+    def after_train_iter(self, runner, **_):
+        if runner.iter == 2:
+            self.scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer_of(runner), [4, 16])
+        if runner.iter >= 2:
+            self.scheduler.step()
+
+
 if STACK == 'engine':
     from mmengine.logging import MessageHub
     from mmengine.optim import ExponentialLR

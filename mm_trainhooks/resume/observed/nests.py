@@ -12,6 +12,8 @@ import torch
 from ...base import attributes, generators
 from ...base.contents import checksum, digest, has_values
 
+_ARRAYS = (torch.Tensor, np.ndarray)
+
 
 class _Sum:
     value = 0
@@ -30,16 +32,14 @@ class _Walker(pickle.Pickler):
         self._seen: dict[int, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        return NotImplemented if value is slice else (slice, (self._stand_in(value),))
+        return NotImplemented if value is slice else (slice, (self.stand_in(value),))
 
-    def _stand_in(self, value: Any) -> Any:
+    def stand_in(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            if not has_values(value):
-                return id(value)
             try:
                 value = value.numpy()
-            except (TypeError, RuntimeError):  # on a device, in a graph, or of a short type
-                return checksum(value)
+            except (TypeError, ValueError, RuntimeError):  # as on a device, or in a graph
+                return checksum(value) if has_values(value) else id(value)
         if isinstance(value, (np.ndarray, np.generic)):
             if value.dtype.hasobject:
                 return value.tolist()
@@ -57,12 +57,15 @@ class _Walker(pickle.Pickler):
         return id(value), attributes.fields_of(value) if self._opens(value) else None
 
 
-def fingerprint(nest: Any, opens: Callable[[Any], bool]) -> Any:
+def fingerprint(nest: tuple[Any, ...], opens: Callable[[Any], bool]) -> Any:
     """`opens(value)` says which objects to look into. The others count by their identity."""
     for fast in (True, False):
         total = _Sum()
+        walker = _Walker(total, opens, fast)
         try:
-            _Walker(total, opens, fast).dump(nest)
+            # For each value that it has to ask about, the pickler takes longer than this.
+            walker.dump([walker.stand_in(item) if type(item) in _ARRAYS else item for item in nest]
+                        if type(nest[-1]) in _ARRAYS else nest)
         except (ValueError, RecursionError):
             continue
         return total.value

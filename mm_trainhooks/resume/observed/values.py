@@ -24,6 +24,7 @@ import torch
 from ...base import attributes, generators, torch_internals
 from ...base.attributes import ATOMS
 from ...base.contents import has_values
+from ...base.known_classes import SCHEDULERS
 from ...checkpoints.objects import holds_data
 from .holders import GONE, Structure
 from .survey import Survey, class_key, holds_items, is_declared, items_of
@@ -59,6 +60,12 @@ def _plain_base(kind: type) -> Any:
     if issubclass(kind, (collections.OrderedDict, collections.defaultdict)):
         return None
     return next((base for base in (object, dict, list) if kind.__new__ is base.__new__), None)
+
+
+def _is_its_fields(kind: type) -> bool:
+    """A scheduler is: what its constructor did to the optimizer is saved with that."""
+    return not attributes.is_machinery(kind) or any(
+        base.__name__ in SCHEDULERS for base in kind.__mro__)
 
 
 def _layout(tensor: torch.Tensor) -> Any:
@@ -127,8 +134,7 @@ class Encoder:
         if _find_class(survey, class_key(kind)) is kind:
             if issubclass(kind, enum.Enum) and value.name in kind.__members__:
                 return 'enum', None, class_key(kind), value.name
-            if kind is types.SimpleNamespace or (
-                    _plain_base(kind) and not attributes.is_machinery(kind)):
+            if kind is types.SimpleNamespace or (_plain_base(kind) and _is_its_fields(kind)):
                 return 'object', name, class_key(kind), self._fields(value), []
         raise UnsaveableError(f'a {kind.__name__}')
 
@@ -332,7 +338,7 @@ class Decoder:
     def _decode_object(self, live: None, key: str, fields: dict[str, Any], nodes: list[Any]) -> Any:
         kind = self._class(key)
         base = kind if kind is types.SimpleNamespace else _plain_base(kind)
-        if base is None or attributes.is_machinery(kind):
+        if base is None or not _is_its_fields(kind):
             raise MisfitError(f'{key} holds no plain data')
         instance = base.__new__(kind)
         if base in (dict, list):

@@ -56,7 +56,7 @@ def holds_objects(checkpoint: Checkpoint) -> bool:
     to_plain([_runtime_info(checkpoint), [checkpoint[key] for key in checkpoint.keys() - known]],
              lambda keys, value: found.append(value))
     to_plain(checkpoint.get('param_schedulers'),
-             lambda keys, value: callable(value) or found.append(value))
+             lambda keys, value: None if callable(value) else found.append(value))
     return bool(found)
 
 
