@@ -16,7 +16,7 @@ STACK_PACKAGES = {'mmengine', 'mmcv', 'mm_trainhooks'}
 SCHEDULERS = {'_LRScheduler', 'LRScheduler'}
 
 # What an attribute may point to, and that holds no state of its owner.
-MACHINERY = {'Packed', 'SharedBytes',  # our stand-ins for annotations, which never change
+MACHINERY = {'Packed', 'SharedBytes',  # our stand-ins for annotations
              'Runner', 'BaseRunner', 'BaseLoop', 'Optimizer', 'BaseOptimWrapper', 'OptimWrapper',
              '_ParamScheduler', '_LRScheduler', 'LRScheduler', 'GradScaler', 'ManagerMixin',
              'Evaluator', 'Config', 'Registry', 'FileClient', 'SummaryWriter', 'RemovableHandle',

@@ -78,7 +78,8 @@ class Resumer(Listener):
 
         self.collector.begin_observing()
         if switched:
-            missed = self.collector.switches.replay(restorer.switches, run.position)
+            missed = self.collector.switches.replay(restorer.switches, run.position,
+                                                    restorer.same_config)
             restorer.inexact += missed if restorer.same_config else []
             self._load(restorer)
         elif restorer.switches is None:

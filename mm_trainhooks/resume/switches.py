@@ -139,8 +139,7 @@ class Switches:
                 optimizers[number].add_param_group(
                     {**group, 'params': [parameters[name] for name in group['params']]})
 
-    def replay(self, saved: dict[str, Any], position: Position,
-               same_config: bool = True) -> list[str]:
+    def replay(self, saved: dict[str, Any], position: Position, same_config: bool) -> list[str]:
         """Every rank enters, and calls what any rank noted: a switch may hold a collective.
 
         Under another config, hooks decide anew how each epoch begins. Returns what keeps the run

@@ -19,6 +19,7 @@ from ...base.attributes import ATOMS
 from ...base.contents import checksum, digest, has_values
 from ...base.patching import class_names, has_state
 from ...checkpoints.weights import unwrapped_modules
+from ...data.annotations.tables import Packed
 from .holders import GONE, Holder, Structure
 from .nests import fingerprint
 
@@ -207,6 +208,8 @@ class Survey:
         kind = type(value)
         if kind in ATOMS:
             return value
+        if issubclass(kind, Packed):
+            return id(value), value.edits
         if kind is Structure:
             return self._mark_structure(value)
         if issubclass(kind, torch.Tensor):
