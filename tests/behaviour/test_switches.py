@@ -55,7 +55,7 @@ def adapted(folder, hook, **options):
 
 
 @pytest.mark.parametrize('hook, options', [
-    (dict(type='Curriculum'), dict(ranks=2, samples=96)),
+    (dict(type='SetsDifficulty'), dict(ranks=2, samples=96)),
     (dict(type='Relabels', how='in place'), {}),
     (dict(type='Relabels', how='behind a flag'), {}),
     (dict(type='Retunes', what='clipping'), dict(clip=True)),
@@ -82,7 +82,7 @@ def test_a_switch_that_cannot_be_repeated_trains_on_and_says_so(tmp_path, hook, 
 
 
 def test_a_change_that_persistent_workers_never_see_is_named(tmp_path):
-    job = adapted(tmp_path, dict(type='Curriculum'), workers=1, persistent=True, epochs=2)
+    job = adapted(tmp_path, dict(type='SetsDifficulty'), workers=1, persistent=True, epochs=2)
     assert 'Not bit-exact: a hook changed Labelled.shift, which persistent' in job.launch().log
 
 

@@ -18,7 +18,7 @@ def _level(runner):
 
 
 @hook
-class Curriculum(Hook):
+class SetsDifficulty(Hook):
     """Decides from its own history, and keeps each round's weights."""
 
     def __init__(self):
@@ -51,7 +51,7 @@ class Relabels(Hook):
 
 
 @hook
-class NeedsItsHistory(Curriculum):
+class NeedsItsHistory(SetsDifficulty):
     def after_train_epoch(self, runner):
         pass
 
