@@ -2,7 +2,7 @@
 import numpy as np
 import torch
 
-from . import toy
+from . import toy, troubles
 from .options import STACK
 from .stateful import Hook, Piped, hook, loader_of, net_of, optimizer_of
 
@@ -11,6 +11,10 @@ class Labelled(Piped):
     def __init__(self, size, training=True):
         super().__init__(size, training)
         self.shift = 0.0
+
+
+class Damaged(troubles.Mosaics):
+    shift = 0.0
 
 
 def _level(runner):
