@@ -263,9 +263,11 @@ def test_hooks_as_people_type_them():
 def test_commands_as_people_type_them(tmp_path):
     assert 'it is 1' in real_run(tmp_path, '--', 'A=1', 'sh', '-c', 'echo it is $A')
     assert 'is empty' in real_run(tmp_path, '--', '', 'train.py', expect=2)
-    (tmp_path / 'train.sh').write_text('true')
+    # Built for an old glibc, Python hands a script without a first line to sh by itself.
+    (tmp_path / 'train.sh').write_text('echo sh ran it; exit 2')
     (tmp_path / 'train.sh').chmod(0o755)
-    assert 'Put `bash` or' in real_run(tmp_path, '--', './train.sh', expect=2)
+    said = real_run(tmp_path, '--', './train.sh', expect=2)
+    assert 'Put `bash` or' in said or 'sh ran it' in said
 
 
 def real_run(folder, *words, expect=0, **env):
