@@ -74,6 +74,13 @@ def has_values(tensor: torch.Tensor) -> bool:
                 or is_inside_vmap(tensor))
 
 
+def bytes_in(value: Any) -> int:
+    """Of a tensor or an array of plain values. Anything else has 0."""
+    if isinstance(value, torch.Tensor) and has_values(value):
+        return value.numel() * value.element_size()
+    return value.nbytes if type(value) is np.ndarray and not value.dtype.hasobject else 0
+
+
 def dense_values(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     if tensor.is_sparse:

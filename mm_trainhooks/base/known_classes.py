@@ -28,6 +28,13 @@ SYSTEM_PACKAGES = {'_io', 'io', 'logging', 'threading', 'queue', 'multiprocessin
                    'subprocess', 'tempfile', 'socket', 'weakref', 'wandb', 'mlflow',
                    'matplotlib', 'numba'}
 
+# Hooks that keep the books of a launch, and that others call to log or to save.
+BOOKKEEPERS = {'LoggerHook', 'CheckpointHook', 'EvalHook', 'IterTimerHook'}
+# What torch and the stacks keep on an optimizer or its wrapper, and save or count anew.
+ON_ANY_STEPPER = frozenset({'state', 'param_groups', 'defaults', 'step', 'grad_scale', 'found_inf',
+                            '_step_count', '_global_step', '_inner_count', '_opt_called',
+                            '_warned_capturable_if_run_uncaptured'})
+
 # Hooks and modules that keep state and save none, with the attributes that hold it.
 UNSAVED = {'EarlyStoppingHook': ('wait_count', 'best_score'),
            'BatchSyncRandomResize': ('_input_size',),

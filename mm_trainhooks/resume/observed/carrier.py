@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ...base import units
-from ...base.contents import leaves
+from ...base.contents import bytes_in, leaves
 from ...base.text import name_some
 from ...run.events import Listener, Step
 from ...run.protocol import Run
@@ -121,7 +121,7 @@ class Carrier(Listener):
         if total <= _SPARE_BYTES:
             return
         limit = _SPARE_BYTES + _COPIES_OF_WEIGHTS * sum(
-            tensor.numel() * tensor.element_size() for tensor in survey.model_tensors().values())
+            map(bytes_in, survey.model_tensors().values()))
         while total > limit:
             path = kept.pop()
             total -= sizes[path]

@@ -10,12 +10,13 @@ import torch
 
 from ...base import attributes, torch_internals
 from ...base.attributes import ATOMS
-from ...base.contents import leaves
+from ...base.contents import bytes_in, leaves
+from ...base.known_classes import ON_ANY_STEPPER
 from ...base.patching import has_state, patched_names
 from ...data.pipelines import transforms
 from ...run.protocol import Run
 from .holders import GONE, LAYER
-from .surroundings import ON_ANY_STEPPER, Changes, Surroundings, Values, survey_data
+from .surroundings import Changes, Surroundings, Values, survey_data
 from .survey import Marks, Slot, Survey
 from .values import Encoder, UnsaveableError
 
@@ -135,8 +136,8 @@ class Observer:
             for name, value in new.items():
                 if (path, name) in self.survey.checksums():
                     tensors = [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
-                    if tensors and (all(each.shape in shapes for each in tensors) or sum(
-                            each.numel() * each.element_size() for each in tensors) < _SMALL_BYTES):
+                    if tensors and (all(each.shape in shapes for each in tensors)
+                                    or sum(map(bytes_in, tensors)) < _SMALL_BYTES):
                         yield path, name
                 elif _is_table_of_floats(value):
                     yield path, name
@@ -191,7 +192,8 @@ class Observer:
         """
         run = self._run
         lasting, loader, parts = self.data_changes(), run.loader, self._moving_parts()
-        surroundings, before = Surroundings(run, foreign_hooks(run)), self.survey.marks()
+        surroundings = Surroundings(run, foreign_hooks(run))
+        before = {} if stage == Stage.AFTER_VALIDATION else self.survey.marks()
         call()
         surroundings.put(values or [])
         changes = surroundings.changes()

@@ -7,10 +7,10 @@ from collections import Counter
 from typing import Any, List, Mapping, NamedTuple, Tuple
 
 import numpy as np
-import torch
 
 from ...base import attributes
-from ...base.contents import checksum, digest, has_values
+from ...base.contents import bytes_in, checksum, digest
+from ...base.known_classes import BOOKKEEPERS, ON_ANY_STEPPER
 from ...base.patching import class_names
 from ...run.events import Listener
 from ...run.protocol import Run
@@ -20,12 +20,6 @@ from .values import Decoder, Encoder, UnsaveableError
 
 Values = List[Tuple[str, str, Any]]  # each a holder's path, an attribute and its encoded value
 
-# They keep the books of a launch, and other hooks call them to log or to save.
-_BOOKKEEPERS = {'LoggerHook', 'CheckpointHook', 'EvalHook', 'IterTimerHook'}
-# What torch and the stacks keep there, and save or count anew.
-ON_ANY_STEPPER = frozenset({'state', 'param_groups', 'defaults', 'step', 'grad_scale', 'found_inf',
-                            '_step_count', '_global_step', '_inner_count', '_opt_called',
-                            '_warned_capturable_if_run_uncaptured'})
 _MOST_BYTES_KEPT = 2**20  # these travel in `meta`
 _MOST_BYTES_COMPARED = 32 * 2**20
 _MOST_ITEMS = 100_000
@@ -57,7 +51,7 @@ class Surroundings:
         for hook in run.hooks:
             name = type(hook).__name__
             if attributes.is_the_stacks(type(hook)) and not isinstance(hook, Listener) and (
-                    not class_names(hook) & _BOOKKEEPERS):
+                    not class_names(hook) & BOOKKEEPERS):
                 survey.add(f'stock.{name}.{counts[name]}', hook)
                 counts[name] += 1
         survey.settle(sums=False)
@@ -67,7 +61,7 @@ class Surroundings:
         """A write into an array of labels shows in nothing but its values."""
         return {(path, name): checksum(value) for path, holder in self._survey.holders.items()
                 if path.startswith('data') for name, value in holder.fields().items()
-                if 0 < _bytes_in(value) <= _MOST_BYTES_COMPARED}
+                if 0 < bytes_in(value) <= _MOST_BYTES_COMPARED}
 
     def changes(self) -> Changes:
         survey = self._survey
@@ -100,12 +94,6 @@ class Surroundings:
             holder = self._survey.holders.get(path)
             if holder is not None and holder.accepts(name):
                 holder.put(name, decoder.decode(node))
-
-
-def _bytes_in(value: Any) -> int:
-    if isinstance(value, torch.Tensor) and has_values(value):
-        return value.numel() * value.element_size()
-    return value.nbytes if type(value) is np.ndarray and not value.dtype.hasobject else 0
 
 
 def _is_setting(value: Any) -> bool:

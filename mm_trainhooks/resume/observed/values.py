@@ -23,7 +23,7 @@ import torch
 
 from ...base import attributes, generators, torch_internals
 from ...base.attributes import ATOMS
-from ...base.contents import has_values
+from ...base.contents import bytes_in, has_values
 from ...base.known_classes import SCHEDULERS
 from ...checkpoints.objects import holds_data
 from .holders import GONE, Structure
@@ -155,7 +155,7 @@ class Encoder:
                 return 'known', name
             elif not self._survey.is_late(key) and _layout(tensor) == _layout(weight):
                 return 'weight', None, key, tensor is weight
-        self.size += tensor.numel() * tensor.element_size()
+        self.size += bytes_in(tensor)
         # A copy of a slice, or torch.save would write all that it is cut from.
         values = tensor.detach().clone() if torch_internals.is_view(tensor) else tensor.detach()
         return ('tensor', name, values, tensor.requires_grad and tensor.is_leaf,

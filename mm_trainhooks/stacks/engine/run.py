@@ -22,7 +22,7 @@ from ...run.probe import StepProbe
 from ...run.state import Checkpoint
 from .. import cancellable, common
 from ..shared_internals import serving
-from . import internals, loaders
+from . import internals, loaders, schedule
 from .file_backend import EngineFileBackend
 from .history import FlatHistory
 from .logs import EngineLogKeeper
@@ -102,9 +102,7 @@ class EngineRun(Driver):
 
     @property
     def schedulers(self) -> list[Any]:
-        built = self.runner.param_schedulers or []
-        return [each for group in (built.values() if isinstance(built, dict) else [built])
-                for each in group]
+        return schedule.flatten(self.runner.param_schedulers)
 
     @property
     def model(self) -> torch.nn.Module:

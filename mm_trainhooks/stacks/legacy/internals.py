@@ -58,3 +58,13 @@ def restart(iter_loader: Any) -> Any:
     iter_loader._epoch += 1
     tell_epoch(iter_loader._dataloader, iter_loader._epoch)
     return iter(iter_loader._dataloader)
+
+
+def save_best_only_if_scored(hook: Any, patches: Patches) -> None:
+    """MMCV's EvalHook makes this test itself. mmseg's does not."""
+    def save(original: Callable[..., Any], runner: Any, key_score: Any) -> None:
+        if key_score is not None:
+            original(runner, key_score)
+
+    if hasattr(hook, '_save_ckpt'):
+        patches.wrap(hook, '_save_ckpt', save)

@@ -7,13 +7,8 @@ from typing import Any, Callable
 
 from ...base.patching import Patches
 from ...recovery.responses import NoOutputs, Responses, Scoring
+from . import internals
 from .parts import OptimizerHook
-
-
-def _save_if_scored(original: Callable[..., Any], runner: Any, key_score: Any) -> None:
-    """MMCV's hook makes this test itself. mmseg's does not."""
-    if key_score is not None:
-        original(runner, key_score)
 
 
 class LegacyResponses(Responses):
@@ -33,8 +28,7 @@ class LegacyResponses(Responses):
             if hasattr(hook, 'evaluate') and hasattr(hook, 'dataloader'):
                 patches.wrap(hook, 'evaluate',
                              functools.partial(self._evaluate, hook.dataloader.dataset, scoring))
-            if hasattr(hook, '_save_ckpt'):
-                patches.wrap(hook, '_save_ckpt', _save_if_scored)
+            internals.save_best_only_if_scored(hook, patches)
 
     def _evaluate(self, dataset: Any, scoring: Scoring, original: Callable[..., Any], *args: Any,
                   **kwargs: Any) -> Any:
