@@ -1,13 +1,14 @@
 """Talk between ranks on the CPU, apart from the model's own process group."""
 from __future__ import annotations
 
+import atexit
 import os
 from datetime import timedelta
 from typing import Any, Callable, TypeVar
 
 import torch.distributed as dist
 
-from . import network, torch_internals
+from . import native_threads, network, torch_internals
 
 T = TypeVar('T')
 
@@ -15,6 +16,7 @@ T = TypeVar('T')
 # closes its sockets, so its peers fail at once whatever this is.
 _TIMEOUT = timedelta(hours=2)
 _INTERFACE = 'GLOO_SOCKET_IFNAME'
+_EXIT_PATIENCE_SECONDS = 2
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -32,7 +34,17 @@ def _timeout() -> timedelta:
     return _TIMEOUT if given is None or given == default else given
 
 
+def _let_gloo_finish() -> None:
+    """A thread of gloo's that enters Python during its shutdown aborts the process.
+
+    A job's last collective comes just before its exit, whose status would be lost.
+    """
+    native_threads.wait_for_rest(_EXIT_PATIENCE_SECONDS)
+
+
 def _open_group(rank: int, size: int, timeout: timedelta) -> Any:
+    atexit.unregister(_let_gloo_finish)  # once, however many runs the process has
+    atexit.register(_let_gloo_finish)
     chosen = network.choose_interface(torch_internals.default_store(), rank, size, timeout)
     given = os.environ.get(_INTERFACE)
     if chosen and given is None:

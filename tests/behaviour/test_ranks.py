@@ -1,4 +1,7 @@
 """Real processes over gloo."""
+import atexit
+import contextlib
+import ctypes
 import os
 import subprocess
 import sys
@@ -13,7 +16,7 @@ from harness import STACK, Job, toy
 from harness.actions import signal_the_agent, suspend_the_first_attempt
 from harness.jobs import free_port, wait_for
 from harness.troubles import incidents, troubled
-from mm_trainhooks.base import forking
+from mm_trainhooks.base import native_threads
 from mm_trainhooks.base.ranks import Ranks
 
 
@@ -148,8 +151,8 @@ def test_torchrun_restarts_two_ranks_past_a_step(tmp_path):
 
 def test_nothing_is_forked_until_gloos_threads_have_been_seen_at_rest(tmp_path):
     def watch():
-        look, looks = forking._native_threads, []
-        forking._native_threads = lambda: (looks.append(look()), looks[-1])[1]
+        look, looks = native_threads._look, []
+        native_threads._look = lambda: (looks.append(look()), looks[-1])[1]
 
         def before_fork():
             toy.record('fork', looks=len(looks), threads=list(looks[-1]) if looks else [],
@@ -165,6 +168,35 @@ def test_nothing_is_forked_until_gloos_threads_have_been_seen_at_rest(tmp_path):
     assert len(forks) >= 5  # the watchdog, and a worker for each epoch and each validation
     assert all(fork['looks'] >= 2 and fork['threads'] and fork['own'] not in fork['threads']
                for fork in forks)
+
+
+def put_other_threads_behind(runner):
+    """As on a node that is short of CPUs: a thread that wakes this one has to wait for it."""
+    cpus = sorted(os.sched_getaffinity(0))
+    for thread in map(int, os.listdir('/proc/self/task')):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, [cpus[dist.get_rank() % len(cpus)]])
+            if thread != os.getpid():
+                os.setpriority(os.PRIO_PROCESS, thread, 19)
+
+
+def shut_python_down_afterwards(runner, train):
+    """As a real launch does, and a forked one otherwise doesn't."""
+    atexit._clear()  # pytest's
+    code = 0
+    try:
+        train()
+    except SystemExit as stop:
+        code = stop.code
+    ctypes.pythonapi.Py_Exit(code)
+
+
+def test_gloos_threads_do_not_turn_an_exit_into_an_abort(tmp_path):
+    job = job_on(2, tmp_path, epochs=1, drive=shut_python_down_afterwards)
+    for iteration in (2, 5, 8):
+        job.launch(at={iteration - 1: put_other_threads_behind, iteration: 'SIGTERM'}, expect=75)
+    job.launch(at={12: put_other_threads_behind})
+    assert (job.status['state'], job.status['launches']) == ('finished', 4)
 
 
 def test_our_group_takes_the_users_timeout_and_else_allows_for_slow_metrics(tmp_path):
