@@ -33,9 +33,12 @@ def wait_for(condition, seconds=60, what='a condition'):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        return probe.getsockname()[1]
+    """Below local-slurm's, and the kernel's own, which another test's gloo may take meanwhile."""
+    while True:
+        port = random.SystemRandom().randrange(10000, 20000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(('127.0.0.1', port))
+            return port
 
 
 def _child(folder, options, rank, log, rendezvous):

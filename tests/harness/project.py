@@ -1,7 +1,6 @@
 """The toy job as a user's project: a config file, and on MMCV 1.x a training script of its own."""
 import argparse
 import os
-import socket
 import sys
 import traceback
 from pathlib import Path
@@ -12,7 +11,7 @@ from mm_trainhooks import cli
 from mm_trainhooks.trials import launch
 
 from . import main
-from .jobs import Job
+from .jobs import Job, free_port
 from .options import STACK, Options
 
 
@@ -80,9 +79,7 @@ def fork_trials(monkeypatch, typed=''):
 
 
 def _two_ranks():
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        port = str(probe.getsockname()[1])
+    port = str(free_port())
     return [dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE='2', MASTER_ADDR='127.0.0.1',
                  MASTER_PORT=port) for rank in '01']
 

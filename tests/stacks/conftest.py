@@ -1,6 +1,7 @@
 """Real mmdet and mmdet3d, each in its own Python. A missing stack fails; nothing here skips."""
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -106,7 +107,10 @@ def legacy(stack):
 @pytest.fixture(scope='session')
 def wheel(tmp_path_factory):
     """Built from a source archive, so that it holds only what a release would."""
-    folder = tmp_path_factory.mktemp('dist')
-    subprocess.run([sys.executable, '-m', 'build', '--outdir', folder, ROOT], check=True,
+    folder, source = tmp_path_factory.mktemp('dist'), tmp_path_factory.mktemp('source') / 'copy'
+    # setuptools stages the archive beside setup.py, and each xdist worker builds its own.
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(
+        '.*', '__pycache__', '*.egg-info', 'build', 'dist', 'work_dirs'))
+    subprocess.run([sys.executable, '-m', 'build', '--outdir', folder, source], check=True,
                    cwd=folder, stdout=subprocess.DEVNULL)
     return next(folder.glob('*.whl'))
