@@ -1,6 +1,7 @@
 """Reads the attributes of objects that others built, and tells data from machinery."""
 from __future__ import annotations
 
+import array
 import dis
 import functools
 import inspect
@@ -14,6 +15,7 @@ from .patching import patched_names
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, range, torch.dtype, torch.device,
                    torch.Size})
+PYTHON_ARRAYS = (bytearray, array.array)
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType,
          functools.partial)
 

@@ -1,4 +1,5 @@
 """Nets and hooks that make weights late, or keep state in unusual places."""
+import array
 import copy
 import datetime
 import os
@@ -169,6 +170,28 @@ class Oddments(toy.Net):
         bias.slow = 0.5 * getattr(bias, 'slow', 0) + bias.detach()
         return super().forward(x + shift + 0.01 * (
             self.day.hour + int(self.records['count'][0]) + bias.slow.sum()), y)
+
+
+class ArraysOfPython(toy.Net):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.means = bytearray(3), array.array('d')
+        self.counts = np.frombuffer(self.seen, np.uint8)  # which forbids a resize
+        self.sums = [array.array('f', [0]) for _ in range(2001)]
+        self.flags = [bytearray(1) for _ in range(2001)]
+
+    def forward(self, x, y):
+        if not hasattr(self, 'late'):
+            self.late = bytearray(), array.array('i')
+        for each in self.late:
+            each.append(len(each) % 7)
+        self.seen[1] += 1
+        self.means.append(float(x.mean()))
+        self.sums[7][0] += float(x.max())
+        self.flags[7][0] += 1
+        return super().forward(x + 0.01 * (
+            int(self.counts[1]) + sum(self.means) + self.sums[7][0] + self.flags[7][0]
+            + sum(map(sum, self.late))), y)
 
 
 @hook

@@ -45,6 +45,8 @@ class _Walker(pickle.Pickler):
                 return value.tolist()
             self._total.write(value.tobytes())
             return None
+        if isinstance(value, attributes.PYTHON_ARRAYS):
+            return bytes(value)
         if id(value) in self._seen:
             return id(value)
         self._seen[id(value)] = value

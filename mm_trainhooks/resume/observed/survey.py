@@ -7,6 +7,7 @@ import functools
 import io
 import queue
 import weakref
+import zlib
 from collections import deque
 from pathlib import PurePath
 from typing import Any, Callable, Container, Dict, Iterable, Iterator, Mapping, Tuple
@@ -235,6 +236,8 @@ class Survey:
                 return object()  # where an iterator stands cannot be seen
             if is_declared(value):
                 return id(value), digest(value.state_dict())
+            if kind in attributes.PYTHON_ARRAYS:
+                return id(value), zlib.crc32(value)
         return Structure((id(value),))
 
     def _mark_structure(self, value: Structure) -> Any:

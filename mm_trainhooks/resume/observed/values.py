@@ -8,6 +8,7 @@ Nothing in a file names a function, or a class whose instances can be called.
 """
 from __future__ import annotations
 
+import array
 import collections
 import datetime
 import enum
@@ -116,6 +117,10 @@ class Encoder:
             self.size += value.nbytes
             return ('raw', name, value.shape, np.lib.format.dtype_to_descr(value.dtype),
                     np.frombuffer(value.tobytes(), np.uint8))
+        if kind in attributes.PYTHON_ARRAYS:
+            data = np.frombuffer(bytes(value), np.uint8)
+            self.size += data.nbytes
+            return 'python_array', name, getattr(value, 'typecode', None), data
         if issubclass(kind, generators.KINDS) and generators.is_private(value):
             return ('generator', name, *generators.state_of(value))
         if issubclass(kind, (*_SEQUENCES, dict)):
@@ -198,7 +203,7 @@ class Decoder:
         live = None
         if name is not None and not name.startswith('+'):
             live = self._survey.find(name)
-            if live is None and tag not in ('tensor', 'array', 'raw', 'objects'):
+            if live is None and tag not in ('tensor', 'array', 'raw', 'objects', 'python_array'):
                 raise MisfitError(f'this launch has no {name}')
         value = getattr(self, f'_decode_{tag}')(live, *details)
         if name is not None:
@@ -276,6 +281,17 @@ class Decoder:
         for index, item in enumerate(self._items(nodes, False)):
             values[index] = item
         return self._decode_array(live, values.reshape(shape))
+
+    def _decode_python_array(self, live: Any, typecode: str | None, data: np.ndarray) -> Any:
+        content = data.tobytes()
+        values: Any = array.array(typecode, content) if typecode else bytearray(content)
+        if live is None:
+            return values
+        if type(live) is not type(values) or getattr(live, 'typecode', None) != typecode:
+            raise MisfitError('it is no longer the same kind of array')
+        if not self._rehearse:
+            live[:] = values
+        return live
 
     def _decode_queue(self, live: Any, nodes: list[Any]) -> Any:
         items = self._items(nodes, False)
