@@ -27,12 +27,15 @@ class AutoResumeHook(Listener):
         exit_code: Exit status of a suspended job that no cluster will run again.
         carry: Also save what training changed in attributes of modules, hooks and the runner.
         forget: Attributes or classes to leave out of that, as ``'GridMask.l'`` or ``'GridMask'``.
+        one_log: Keep one log of scalars, and one tracker run, for all launches of a run.
+        numba_cache: Keep what numba compiles for the next launch.
     """
 
     def __init__(self, interval: int = 50, out_dir: str | os.PathLike[str] | None = None,
                  save_every: str | float | None = '15m', time_limit: str | float | None = None,
                  keep: int = 2, exact: bool = True, exit_code: int = 75,
-                 carry: bool = True, forget: str | Sequence[str] | None = ()) -> None:
+                 carry: bool = True, forget: str | Sequence[str] | None = (),
+                 one_log: bool = True, numba_cache: bool = True) -> None:
         self.interval = arguments.whole_number('interval', interval)
         self.out_dir = None if out_dir is None else arguments.local_folder('out_dir', out_dir)
         self.save_iterations, self.save_seconds, self._remark = arguments.period(
@@ -44,6 +47,8 @@ class AutoResumeHook(Listener):
         self.exit_code = arguments.whole_number('exit_code', exit_code, least=0, most=255)
         self.carry = arguments.flag('carry', carry)
         self.forget = _names(forget)
+        self.one_log = arguments.flag('one_log', one_log)
+        self.numba_cache = arguments.flag('numba_cache', numba_cache)
 
     def on_setup(self, run: Run) -> None:
         if self._remark:
@@ -59,10 +64,12 @@ class AutoResumeHook(Listener):
         settings.exact = self.exact
         settings.exit_code = self.exit_code
         settings.carry, settings.forget = self.carry, self.forget
+        settings.one_log = self.one_log
         run.shared(Supervisor)
         run.shared(ProfileOnRequest)
         run.shared(Recurrence)
-        run.shared(NumbaCache)
+        if self.numba_cache:
+            run.shared(NumbaCache)
         run.shared(LogKeeper)
 
 

@@ -19,7 +19,6 @@ LAST_ROWS_SECONDS = 60  # for each call, when training is over
 class LogCloser(Listener, ABC):
     def __init__(self, run: Run) -> None:
         self.run = run
-        run.patches.set(run, 'close_loggers', self._suspend)
         self.trackers: list[Tracker] = []
         self._abandoned = False
 
@@ -27,7 +26,7 @@ class LogCloser(Listener, ABC):
     def closers(self) -> dict[str, Callable[[], Any]]:
         """By name, what closes each logger that is not one of `trackers`."""
 
-    def _suspend(self) -> None:
+    def on_suspend(self, run: Run) -> None:
         """The checkpoint is on disk. Close all loggers, and wait only briefly for them."""
         if not self.run.ranks.is_main:
             return

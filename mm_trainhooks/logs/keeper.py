@@ -41,6 +41,7 @@ class LogKeeper(LogCloser):
         run.parts[PART] = self
         self._chosen = False
         self._journals: dict[str, Journal] = {}
+        self._stock_paths: dict[Path, Path] = {}  # each with the record's file
         self._writers: list[Any] = []
         self._saved: dict[str, Any] = {}  # our part of the checkpoint resumed from
         self._without_history: list[str] = []
@@ -159,9 +160,21 @@ class LogKeeper(LogCloser):
                            lambda name: usual.with_name(f'{name}_{usual.name}'))
         path.parent.mkdir(parents=True, exist_ok=True)
         self._go_back(log, JsonLog(path, record.id), stock,
-                      lambda place: filter(os.path.isfile, [place]),
+                      lambda place: [place] * (place.is_file() and not place.is_symlink()),
                       functools.partial(json_rows, self._note_row))
         return path
+
+    def link_stock_path(self, stock: Path, path: Path) -> None:
+        """Hooks and scripts read the rows where the stack would have put them."""
+        if not os.path.lexists(stock):
+            files.replace_link(stock, os.path.relpath(path.resolve(), stock.parent.resolve()))
+            self._stock_paths[stock] = path
+
+    def on_end(self, run: Run) -> None:
+        super().on_end(run)
+        for stock, path in self._stock_paths.items():
+            if path.is_file() and not stock.is_symlink():  # the file system has no links
+                files.copy(path, stock, durable=False)
 
     def keep_events(self, log: str, writer: Any, folder: Path, stock: Places) -> None:
         """Point a `SummaryWriter` at `folder`, or one below it if that holds another run."""

@@ -11,7 +11,6 @@ from ..base import files
 from ..base.devices import on_accelerator
 from ..checkpoints.format import KEY, Stamp
 from ..checkpoints.late_keys import LateKeys
-from ..checkpoints.lock import FolderLock
 from ..data.cursor import Cursor
 from ..data.datasets import caching_transforms
 from ..data.seeding import Seeds
@@ -23,6 +22,7 @@ from . import choosing
 from .buckets import BucketWarmup
 from .choosing import Choice
 from .collector import Collector
+from .locks import Locks
 from .reseeder import Reseeder
 from .restorer import Restorer
 from .settings import Settings
@@ -40,7 +40,7 @@ class Resumer(Listener):
         self._extended = False
         self._last_status: dict[str, Any] = {}
         self.read_status: Callable[[Path], dict[str, Any]] = lambda work_dir: {}
-        self.locks: list[FolderLock] = []
+        self._locks = run.shared(Locks)
         self.stock_file_lacks_state = False
         # Whether the file resumed from is ours, and stands for the run as it now is.
         self.already_saved = False
@@ -52,9 +52,9 @@ class Resumer(Listener):
         self.choice = choice = choosing.choose(run, self._settings)
         run.resumed = choice.checkpoint is not None
         self.collector = Collector(run, self._take_over_data(run), choice.line)
-        logs = run.find(LogKeeper)  # type: ignore[type-abstract]
-        if logs is not None:
-            logs.choose(choice.line, choice.new_line, choice.path, choice.checkpoint)
+        if self._settings.one_log:
+            run.shared(LogKeeper).choose(choice.line, choice.new_line, choice.path,
+                                         choice.checkpoint)
         yield  # before_run: hooks see the final loader, and may add buffers to the model
 
         self.collector.late_keys = LateKeys(run.runner, run.model)
@@ -112,15 +112,10 @@ class Resumer(Listener):
 
     def _claim_folders(self, run: Run) -> dict[str, Any]:
         """Returns what the launch before this one last said of itself."""
-        folders = (run.work_dir, self._settings.folder) if self._settings.supervised else ()
-        for folder in dict.fromkeys(path.resolve() for path in folders):
-            self.locks.append(FolderLock(folder, run.warn))
-            if self.locks[-1].supported:
-                files.remove_partials(folder)
-            else:
-                run.warn(f'{folder} is on a file system without locks, so nothing prevents a '
-                         'second job from using it.')
-        for folder in run.state.stock_folders if self.locks and self.locks[0].supported else ():
+        for folder in (run.work_dir, self._settings.folder) if self._settings.supervised else ():
+            self._locks.take(folder)
+        held = self._locks.held
+        for folder in run.state.stock_folders if held and held[0].supported else ():
             files.remove_partials(folder)
         return self.read_status(run.work_dir)
 
@@ -225,8 +220,6 @@ class Resumer(Listener):
 
     def on_close(self, run: Run) -> None:
         self._story.close()
-        while self.locks:
-            self.locks.pop().release()
 
 
 def _ignore_skip(*args: Any, **kwargs: Any) -> None: ...

@@ -20,5 +20,6 @@ class Settings:
         self.save_iterations: int | None = None
         self.save_seconds: float | None = None
         self.time_limit: float | None = None
+        self.one_log = False
         self.carry = False
         self.forget: tuple[str, ...] = ()

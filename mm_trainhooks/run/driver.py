@@ -154,7 +154,6 @@ class Driver(Run):
                 cleanup.callback(feed.detach)
 
     def flush_logs(self) -> None:
-        self.close_loggers()
         for stream in (*self.logger.handlers, sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()

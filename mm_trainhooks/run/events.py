@@ -93,6 +93,9 @@ class Listener:
     def on_end(self, run: Any) -> None:
         """Training is finished or cancelled. A suspension sends no such event."""
 
+    def on_suspend(self, run: Any) -> None:
+        """The run is saved, and the process is about to exit, to go on in a later launch."""
+
     def on_pause(self, run: Any, paused: bool) -> None:
         """`runner.step()` hands control to its caller, or takes it back."""
 

@@ -26,10 +26,10 @@ class Run(ABC):
     state: StackState
 
     def __init__(self, work_dir: Path, logger: logging.Logger, by_epoch: bool) -> None:
-        self.work_dir = work_dir
         self.logger = logger
         self.by_epoch = by_epoch
         self.ranks = Ranks()
+        self.work_dir = self.ranks.share(work_dir)  # some scripts give the other ranks another
         self.position = Position()
         self.step: Step | None = None
         self.phase = 'starting'
@@ -125,10 +125,6 @@ class Run(ABC):
     @abstractmethod
     def cancel(self) -> NoReturn:
         """From a safe point: leave the loop, and run the closing hooks."""
-
-    @abstractmethod
-    def close_loggers(self) -> None:
-        """At a suspension. `LogKeeper` puts its own way in the place of this."""
 
     @abstractmethod
     def flush_logs(self) -> None: ...

@@ -7,6 +7,8 @@ from typing import Any, Callable, Mapping, NoReturn
 
 from ..checkpoints.debug_file import CrashRecorder
 from ..checkpoints.lock import FolderInUseError
+from ..resume.locks import Locks
+from ..resume.periodic_saves import PeriodicSaves
 from ..resume.resumer import Resumer
 from ..resume.saver import Saver
 from ..resume.settings import Settings
@@ -18,7 +20,6 @@ from .agreement import Agreement
 from .failures import FirstFailure
 from .reporter import Reporter
 from .requests import SUSPEND, SUSPENSIONS, Request, Requests
-from .save_schedule import SaveSchedule
 from .scheduler_link import SchedulerLink
 from .signals import SignalTrap
 
@@ -28,11 +29,12 @@ _CTRL_C_EXIT_CODE = 130
 class Supervisor(Listener):
     saver: Saver
     link: SchedulerLink
-    _schedule: SaveSchedule
+    _periodic: PeriodicSaves
 
     def __init__(self, run: Run) -> None:
         self._settings = run.shared(Settings)
         self._settings.supervised = run.batches.shield_workers = True
+        self._locks = run.shared(Locks)
         self._resumer = run.shared(Resumer)
         self._resumer.read_status = status.read
         run.shared(CrashRecorder)
@@ -55,9 +57,9 @@ class Supervisor(Listener):
         self._clock = time.monotonic()
 
     def on_load(self, run: Run) -> None:
-        if self._resumer.locks and self.reporter is None:
+        if self._locks.held and self.reporter is None:
             self.reporter = Reporter(run, self.requests, self._failures.launch_id,
-                                     self._resumer.locks[0])
+                                     self._locks.held[0])
             self._failures.clear_earlier_launches()
 
     @property
@@ -81,9 +83,7 @@ class Supervisor(Listener):
             return
         signals = self._trap.install()
         self.link = SchedulerLink(run)
-        self._schedule = SaveSchedule(self._settings, run.position.iter)
-        if self._resumer.choice.new_line:
-            self.agreed |= Request.SAVE  # so that the new line is on disk from its start
+        self._periodic = PeriodicSaves(run, self.saver)
         if self._resumer.ended_before == 'cancelled':
             self.requests.add(Request.CANCEL, 'it was cancelled before')
         self._report(deadline=self.link.deadline.end)
@@ -94,7 +94,7 @@ class Supervisor(Listener):
         parts = [f'saves and exits on {", ".join(self._trap.names)} and Ctrl-C' if signals else
                  'cannot handle signals, because training is not in the main thread']
         if settings.automatic:
-            parts += [self._schedule.describe(),
+            parts += [self._periodic.describe(),
                       f'seeds by position from seed {seeds.seed}' if seeds
                       else 'is not bit-exact, because exact=False']
         return parts + self.link.describe()
@@ -141,11 +141,8 @@ class Supervisor(Listener):
             self.requests.add(Request.CANCEL, 'should_stop was set')
         if self.reporter is None:
             return
-        for lock in self._resumer.locks:
-            if lock.lost:
-                raise FolderInUseError(f'Another job has taken over {lock.path}, so this one ends.')
-        if self._schedule.take_due_by_clock() or self._resumer.stock_file_lacks_state:
-            self._resumer.stock_file_lacks_state = False
+        self._locks.check()
+        if self._periodic.wants_a_save():
             self.requests.add(Request.SAVE)
         # A validation that won't fit is left to the next launch, unless this is that launch.
         fields = self.reporter.fields
@@ -166,10 +163,7 @@ class Supervisor(Listener):
         if self.agreed & SUSPEND:
             self.saver.save_now()
             self._suspend(run)
-        if (self.take(Request.SAVE) or (run.validation_pending and self._settings.automatic)
-                or self._schedule.due_by_count(run.position.iter)):
-            self.saver.save_in_background()
-            self._schedule.restart(run.position.iter)
+        self._periodic.save_if_due(self.take(Request.SAVE))
 
     def take(self, request: Request) -> bool:
         """Whether the ranks have agreed on `request` since it was last taken; alike on all."""
@@ -191,6 +185,7 @@ class Supervisor(Listener):
         how = 'Run the same command' if self._settings.automatic else 'Run again with --resume'
         run.say(f'Suspended at {run.position}: {reason}. {how} to go on.')
         requeued = request is Request.PREEMPT and run.ranks.decide(self._requeue)
+        run.emit('on_suspend')
         run.flush_logs()
         run.ranks.all_gather(None)  # torchrun ends all ranks once one of them exits
         raise Suspended(_CTRL_C_EXIT_CODE if request is Request.INTERRUPT

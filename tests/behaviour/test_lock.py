@@ -10,7 +10,7 @@ from harness import Job
 from harness.jobs import wait_for
 from mm_trainhooks.checkpoints import lock
 from mm_trainhooks.cli.work_dir import read_status
-from mm_trainhooks.resume.resumer import Resumer
+from mm_trainhooks.resume.locks import Locks
 
 
 def on_another_node():
@@ -24,7 +24,7 @@ def waiting(tmp_path):
 
     def wait(runner):
         wait_for((tmp_path / 'go').exists, 120)
-        wait_for(lambda: runner.call_hook.__self__.shared(Resumer).locks[0].lost)
+        wait_for(lambda: runner.call_hook.__self__.shared(Locks).held[0].lost)
 
     def start(before):
         launches.append(job.start(at={15: wait}, before=before))

@@ -8,7 +8,7 @@ import time
 import pytest
 import torch.utils.tensorboard  # noqa: F401 - once, and not in each job
 
-from harness import STACK, Job, troubles
+from harness import STACK, Job, toy, troubles
 from harness.curves import json_logs, json_path, logging_to, rows, tensorboard_runs
 
 KILLED = -9
@@ -185,10 +185,8 @@ def earlier(launch):
 def as_the_first_release(launch):
     def before():
         from mm_trainhooks.logs.keeper import LogKeeper
-        from mm_trainhooks.run.protocol import Run
 
-        shared = Run.shared
-        Run.shared = lambda run, kind: None if kind is LogKeeper else shared(run, kind)
+        LogKeeper.choose = lambda *args: None
         earlier(launch)()
 
     return before
@@ -366,7 +364,7 @@ def test_an_upload_at_the_end_has_the_whole_log(tmp_path):
         if STACK == 'engine' else logging_to(json=upload)))
     job.launch(at={6: 'SIGTERM'}, expect=75)
     job.launch()
-    path, = (tmp_path / 'bucket').rglob('scalars.json' if STACK == 'engine' else '*.log.json')
+    path = max((tmp_path / 'bucket').rglob('scalars.json' if STACK == 'engine' else '*.log.json'))
     assert [row['iter'] for row in rows(path) if 'loss' in row] == [4, 8, 12]
 
 
@@ -376,3 +374,21 @@ def test_an_index_of_a_later_format_is_refused_and_kept(tmp_path):
     (job.work_dir / 'run_logs.json').write_text(json.dumps({'format': 2}))
     assert 'Upgrade mm_trainhooks' in job.launch(expect=1).log
     assert json.loads((job.work_dir / 'run_logs.json').read_text()) == {'format': 2}
+
+
+def read_the_stock_path(runner):
+    path = (f'{runner.log_dir}/vis_data/scalars.json' if STACK == 'engine'
+            else f'{runner.work_dir}/{runner.timestamp}.log.json')
+    with open(path) as file:
+        toy.record('read', losses=file.read().count('"loss"'))
+
+
+@pytest.mark.parametrize('one_log, losses', [(True, 3), (False, 2)])
+def test_a_hook_finds_rows_where_the_stack_puts_them(tmp_path, one_log, losses):
+    job = Job(tmp_path, hooks=[dict(type='AutoResumeHook', one_log=one_log)], epochs=2)
+    job.launch(at={5: 'SIGTERM'}, expect=75)
+    for path in json_logs(job.work_dir) * (not one_log):  # two launches may share a timestamp
+        path.unlink()
+    job.launch(at={14: read_the_stock_path})
+    assert job.events('read')[0]['losses'] == losses
+    assert json_path(job.work_dir).exists() == one_log

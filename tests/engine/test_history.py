@@ -59,7 +59,7 @@ def long_past(runner, train):
 
 
 def logged(job):
-    path, = job.work_dir.glob('*/vis_data/scalars.json')
+    path, = {each.resolve() for each in job.work_dir.glob('*/vis_data/scalars.json')}
     return [{key: value for key, value in json.loads(line).items() if 'time' not in key}
             for line in path.read_text().splitlines()]
 

@@ -27,7 +27,8 @@ def json_path(work_dir, name='run'):
 
 
 def json_logs(work_dir):
-    return sorted(work_dir.glob('*/vis_data/*.json' if STACK == 'engine' else '*.log.json'))
+    found = work_dir.glob('*/vis_data/*.json' if STACK == 'engine' else '*.log.json')
+    return sorted(path for path in found if not path.is_symlink())
 
 
 def rows(path):

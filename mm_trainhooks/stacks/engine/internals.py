@@ -80,12 +80,6 @@ def forward_losses(wrapped_model: Any, data: Any) -> Any:
     return wrapped_model._run_forward(data, mode='loss')
 
 
-def vis_backends(visualizer: Any) -> list[Any]:
-    """Those in use: closing one that isn't would start it."""
-    return [backend for backend in getattr(visualizer, '_vis_backends', {}).values()
-            if getattr(backend, '_env_initialized', False)]
-
-
 def resumed_keys(message_hub: Any) -> dict[str, bool]:
     """`state_dict` has them too, but deep-copies every history on the way."""
     return message_hub._resumed_keys

@@ -34,7 +34,6 @@ class EngineLogKeeper(LogKeeper):
         self._runner = run.runner
         self._loggers = [hook for hook in run.hooks if isinstance(hook, LoggerHook)]
         self._tracked: list[str] = []
-        self._json_files: dict[Path, str] = {}  # the record's, and this launch's stock one
 
     def _back_ends(self, kind: str) -> dict[str, Any]:
         return {name: backend for name, backend in back_ends.of(self._runner.visualizer).items()
@@ -69,7 +68,9 @@ class EngineLogKeeper(LogKeeper):
         for name, backend in self._back_ends('Local').items():
             stock = back_ends.scalar_file(backend)
             path = self.keep_json(name, *self._places(stock, json=True))
-            self._json_files[path] = stock
+            for each in ('scalars.json', *(hook.json_log_path for hook in self._loggers)):
+                if self._below_launch(stock):  # any other folder may be shared with other runs
+                    self.link_stock_path(Path(stock).absolute().with_name(each), path)
             back_ends.set_scalar_file(self.run.patches, backend, str(path))
             self.run.patches.wrap(backend, 'add_scalars', self._add_scalars_once)
         for name, backend in self._back_ends('Tensorboard').items():
@@ -81,13 +82,6 @@ class EngineLogKeeper(LogKeeper):
         """LoggerHook has each row written to a second file, named after the launch."""
         again = any(file_path == hook.json_log_path for hook in self._loggers)
         add_scalars(scalar_dict, step, None if again else file_path, **more)
-
-    def on_close(self, run: Run) -> None:
-        super().on_close(run)
-        if run.ended and any(hook.out_dir for hook in self._loggers):  # type: ignore[attr-defined]
-            for path, stock in self._json_files.items():  # it uploads this launch's folder
-                if path.is_file() and self._below_launch(stock):
-                    files.copy(path, Path(stock), durable=False)
 
     def moment_of_row(self, row: dict[str, Any]) -> Moment | None:
         step = row.get('step')

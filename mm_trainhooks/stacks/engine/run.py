@@ -1,7 +1,6 @@
 """A training run on MMEngine's `Runner`."""
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 from typing import Any, Callable
 
@@ -168,12 +167,6 @@ class EngineRun(Driver):
             losses = internals.forward_losses(self.wrapped_model,
                                               model.data_preprocessor(batch, True))
         model.parse_losses(losses)[0].backward()
-
-    def close_loggers(self) -> None:
-        for backend in internals.vis_backends(self.runner.visualizer):
-            if self.ranks.is_main:
-                with contextlib.suppress(Exception):  # the run is saved; exit as promised
-                    backend.close()
 
     def _set_counters(self, iteration: int, epoch: int) -> None:
         self._iter_hidden = False

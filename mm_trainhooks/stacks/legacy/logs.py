@@ -36,6 +36,12 @@ class LegacyLogKeeper(LogKeeper):
         self._has_events = False
         self._lacking_events: list[Any] = []
 
+    def on_prepare(self, run: Run) -> None:
+        """Under a timestamp that is fixed, this launch's header would follow an earlier link."""
+        stock = run.work_dir / f'{getattr(self._runner, "timestamp", None)}{_JSON}'
+        if run.ranks.is_main and stock.is_symlink():
+            stock.unlink()
+
     def _hooks(self, kind: str) -> list[Any]:
         return [hook for hook in self._loggers if f'{kind}LoggerHook' in class_names(hook)]
 
@@ -46,6 +52,7 @@ class LegacyLogKeeper(LogKeeper):
             path = self.keep_json('json', self.run.work_dir / f'{self.record.name}{_JSON}',
                                   _json_logs)
             _move_header(begun, path)
+            self.link_stock_path(begun, path)
             for hook in texts:
                 self.run.patches.set(hook, 'json_log_path', str(path))
         for number, hook in enumerate(self._hooks('Tensorboard'), 1):
@@ -146,7 +153,7 @@ class LegacyLogKeeper(LogKeeper):
 
 
 def _json_logs(work_dir: Path) -> list[Path]:
-    return list(work_dir.glob(f'*{_JSON}'))
+    return [path for path in work_dir.glob(f'*{_JSON}') if not path.is_symlink()]
 
 
 def _below(path: str, work_dir: Path) -> list[Path]:

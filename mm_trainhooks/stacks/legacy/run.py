@@ -30,7 +30,6 @@ from .parts import (
     CheckpointLoader,
     EpochBasedRunner,
     IterBasedRunner,
-    LoggerHook,
     OptimizerHook,
     is_module_wrapper,
 )
@@ -127,12 +126,6 @@ class LegacyRun(Driver):
                       'three or more ranks may sum gradients in another order.')
             return
         outputs_of(self.runner, batch)['loss'].backward()
-
-    def close_loggers(self) -> None:
-        for hook in self.hooks:
-            if isinstance(hook, LoggerHook):
-                with contextlib.suppress(Exception):  # the run is saved; exit as promised
-                    hook.after_run(self.runner)
 
     def _set_counters(self, iteration: int, epoch: int) -> None:
         internals.set_counters(self.runner, iteration, epoch)
