@@ -2,13 +2,19 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import uuid
 from pathlib import Path
 from typing import Any, BinaryIO, Iterator
 
+from . import side_files
+
 PARTIAL_SUFFIX = '.mm_trainhooks-partial'
+LOCK_NAME = '.mm_trainhooks.lock'
+# Limits of the sweep, since a work dir may also hold a dataset or a million pictures.
+_SWEPT_LEVELS, _SWEPT_FOLDERS_A_LEVEL, _SWEPT_ENTRIES = 4, 500, 1000
 
 
 @contextlib.contextmanager
@@ -80,11 +86,7 @@ def write_json(path: Path, value: Any, durable: bool = False) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if the file is missing or damaged."""
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return value if isinstance(value, dict) else {}
+    return side_files.read_or_empty(path)
 
 
 def replace_link(link: Path, name: str) -> None:
@@ -97,6 +99,27 @@ def replace_link(link: Path, name: str) -> None:
 
 
 def remove_partials(folder: Path) -> None:
-    """Clear what killed writes left behind. Only for the holder of the folder's lock."""
-    for partial in folder.glob(f'.*{PARTIAL_SUFFIX}'):
-        partial.unlink(missing_ok=True)
+    """Clear what killed writes left behind. Only for the holder of the folder's lock.
+
+    Subfolders are swept too, the nearest first. Links are not followed. A subfolder with a lock
+    file belongs to another job, which sweeps it itself.
+    """
+    level = _sweep(folder, None)
+    for _ in range(_SWEPT_LEVELS):
+        found = [_sweep(each, _SWEPT_ENTRIES) for each in level[:_SWEPT_FOLDERS_A_LEVEL]
+                 if not os.path.lexists(each / LOCK_NAME)]
+        # Small families come first, so that a large tree hides no folder of ours.
+        level = [each for family in sorted(found, key=len) for each in family]
+
+
+def _sweep(folder: Path, most_entries: int | None) -> list[Path]:
+    """Returns the subfolders that it saw."""
+    subfolders = []
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in itertools.islice(entries, most_entries):
+            if entry.is_dir(follow_symlinks=False):
+                subfolders.append(Path(entry.path))
+            elif entry.name.startswith('.') and entry.name.endswith(PARTIAL_SUFFIX):
+                with contextlib.suppress(OSError):
+                    os.unlink(entry.path)
+    return subfolders

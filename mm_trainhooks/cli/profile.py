@@ -5,8 +5,9 @@ import argparse
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
-from ..base import arguments, files
+from ..base import arguments
 from ..base.arguments import UsageError
 from ..stopping.requests import Request
 from ..timing import records
@@ -32,6 +33,14 @@ def _scratch_folder(given: Path | None) -> Path:
     return empty_folder('--work-dir', given)
 
 
+def _profile(work_dir: Path) -> dict[str, Any]:
+    """Returns the last profile, or an empty one. The report says why a file cannot be used."""
+    try:
+        return records.read(records.profile_path(work_dir))
+    except (ValueError, OSError):
+        return {}
+
+
 def _profile_config(args: argparse.Namespace) -> Path:
     if args.target.suffix not in ('.py', '.json', '.yaml', '.yml'):
         raise UsageError(f'{args.target} is neither a config file nor a work dir')
@@ -52,14 +61,13 @@ def _profile_job(args: argparse.Namespace) -> Path:
         timeout = arguments.duration('--timeout', args.timeout)
     except ValueError as error:
         raise UsageError(error) from None
-    path = records.profile_path(work_dir)
-    before = files.read_json(path)
+    before = _profile(work_dir)
     launch = ask(work_dir, Request.PROFILE)
     print('Waiting for the job to time and profile its next steps ...\n', flush=True)
     deadline = time.monotonic() + timeout
     while True:
         status = read_status(work_dir)
-        if files.read_json(path) not in (before, {}):
+        if _profile(work_dir) not in (before, {}):
             return work_dir
         if status['state'] != 'running' or status['launch_id'] != launch:
             raise UsageError('the job ended before it had profiled a step')
@@ -75,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.target.exists():
         raise UsageError(f'there is no config file or work dir at {args.target}')
     work_dir = _profile_job(args) if args.target.is_dir() else _profile_config(args)
-    profile = files.read_json(records.profile_path(work_dir))
+    profile = _profile(work_dir)
     report.show(work_dir, since_request=True)
     for trace in profile.get('traces', ()):
         print(f'Traces: {work_dir / trace}')

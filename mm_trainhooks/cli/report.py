@@ -2,12 +2,12 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 
-from ..base import files
+from ..base import files, side_files
 from ..base.arguments import UsageError
 from ..recovery import ledger
-from ..timing import records
 
 PAGE_NAME = 'report.html'
 
@@ -33,14 +33,19 @@ def show(work_dir: Path, out: Path | None = None, since_request: bool = False) -
     try:
         history = History(work_dir, since_request)
         text, html = summary.render(history), page.render(history, incidents)
-    except records.NewerFormatError as error:
-        raise UsageError(error) from None
+    except side_files.NewerFormatError as error:
+        raise UsageError(f'{error}; upgrade the package') from None
+    # Values that are sound one by one may still contradict each other.
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UsageError(f'the files in {work_dir / "timing"} are damaged: {error!r}') from None
     if not history.launches and not history.profile:
+        if history.left_out:
+            raise UsageError('; '.join(history.left_out))
         raise UsageError(
             f"{work_dir} has no timing records. Add dict(type='mm_trainhooks.IterationTimer') to "
             'custom_hooks, or run mm-trainhooks profile on the running job or its config')
+    for reason in history.left_out:
+        print(f'{reason}. The report leaves this file out.', file=sys.stderr)
     path = work_dir / PAGE_NAME if out is None else out / PAGE_NAME if out.is_dir() else out
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

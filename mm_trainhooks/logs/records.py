@@ -4,14 +4,34 @@ from __future__ import annotations
 import itertools
 import os
 import uuid
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
-from ..base import files
+from ..base import files, shapes, side_files
 from ..run import ResumeError
 
 FORMAT = 1
 FILE_NAME = 'run_logs.json'
+
+
+def _is_path(value: Any) -> bool:
+    try:
+        return isinstance(value, str) and b'\0' not in os.fsencode(value) and value != ''
+    except UnicodeError:
+        return False
+
+
+def _is_name(value: Any) -> bool:
+    """Whether it can be a part of a file's name."""
+    return value == '' or (_is_path(value) and os.sep not in value and len(value) <= 64)
+
+
+_SHAPE = {
+    'format': range(1, FORMAT + 1), 'home?': _is_path, 'copy?': _is_name,
+    'records': [{'name': _is_name, 'line': shapes.COUNT, 'id': _is_name, 'saved': bool,
+                 'paths': {str: _is_path}, 'borrowed?': {str: _is_path}, 'trackers': {str: str},
+                 'opened?': shapes.number}]}
 
 
 def _token() -> str:
@@ -37,21 +57,36 @@ class Record:
 class Records:
     """Those of one work dir. Only the holder of its lock may call `write`."""
 
-    def __init__(self, work_dir: Path) -> None:
+    def __init__(self, work_dir: Path, warn: side_files.Warn | None = None) -> None:
         self.work_dir = work_dir
         self.path = work_dir / FILE_NAME
-        stored = files.read_json(self.path)
-        if stored and stored.get('format') != FORMAT:
-            raise ResumeError(f'{self.path} is not of format {FORMAT}, which this mm_trainhooks '
-                              'reads. Upgrade mm_trainhooks, or move the file away.')
-        self.all = [Record(**each) for each in stored.get('records', ())]
+        self._warn = warn
+        self._damage: side_files.DamagedFileError | None = None
+        stored = self._read()
+        self.all = [Record(**{key.name: each[key.name] for key in fields(Record)
+                              if key.name in each}) for each in stored.get('records', ())]
         # In a copied work dir, an ending for names that sets it apart from all other copies.
         self.copy: str = stored.get('copy', '')
         self.home = os.path.realpath(work_dir)
         self._old_home = stored.get('home', self.home)
         self._old_inode = stored.get('inode')
 
+    def _read(self) -> dict[str, Any]:
+        try:
+            return side_files.read(self.path, _SHAPE, FORMAT) or {}
+        except side_files.NewerFormatError as error:
+            raise ResumeError(f'{error}. Upgrade mm_trainhooks, or move the file away.') from None
+        except side_files.DamagedFileError as error:
+            self._damage = error  # it may be another run's file, so only `write` moves it
+        except OSError:
+            pass
+        return {}
+
     def write(self) -> None:
+        if self._damage is not None:
+            side_files.set_aside(self._damage, 'Training does not depend on it, but the logs may '
+                                 'go on in new files.', self._warn)
+            self._damage = None
         files.write_json(self.path, {
             'format': FORMAT, 'home': self.home, 'inode': self.work_dir.stat().st_ino,
             'copy': self.copy, 'records': list(map(asdict, self.all))}, durable=True)

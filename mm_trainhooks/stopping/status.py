@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -9,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..base import files
+from ..base import files, side_files
 
 STATUS_NAME = 'status.json'
 FORMAT = 1
@@ -86,8 +87,24 @@ def first_failure(work_dir: Path, launch_id: str) -> dict[str, Any]:
     return {'state': 'failed', **fields} if fields.get('reason') else {}
 
 
-def of_new_launch(work_dir: Path, launch_id: str) -> dict[str, Any]:
+def _take_over(work_dir: Path, warn: side_files.Warn | None) -> dict[str, Any]:
+    """Returns the sound fields, and sets the file aside if it has any others."""
     previous = read(work_dir)
+    shape = {'state': str, **{f'{name}?': functools.partial(_is_sound, name) for name in _KINDS}}
+    try:
+        side_files.read(work_dir / STATUS_NAME, shape)
+    except side_files.DamagedFileError as error:
+        side_files.set_aside(error, 'The checkpoints do not depend on it, and it is written anew.',
+                             warn)
+    except OSError:
+        pass  # the first write reports it
+    return previous
+
+
+def of_new_launch(work_dir: Path, launch_id: str, warn: side_files.Warn | None = None
+                  ) -> dict[str, Any]:
+    """Only for the holder of the work dir's lock."""
+    previous = _take_over(work_dir, warn)
     return {
         'format': FORMAT, 'state': 'running', 'iter': previous.get('iter', 0), 'reason': None,
         'checkpoint': previous.get('checkpoint'), 'launches': previous.get('launches', 0) + 1,

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..base import side_files
 from ..base.devices import on_accelerator
 from ..base.patching import class_names
 from ..base.process import process_start
@@ -98,15 +99,17 @@ class Recorder(Listener):
 
     def _take_up_history(self, run: Run) -> float:
         """Returns when the launch before this one ended."""
+        record: dict[str, Any] = {}
         try:
             record = records.read(self._path) if run.resumed or self.continues_run else {}
-        except records.NewerFormatError as error:
+        except side_files.DamagedFileError as error:
+            side_files.set_aside(error, 'The timing history starts over.', run.warn)
+        except (side_files.NewerFormatError, OSError) as error:
             run.warn(f'The timing history starts over: {error}.')
-            record = {}
         self._earlier = record.get('launches', [])
         self._series = Series(record.get('points'), record.get('width', 1))
         for launch in self._earlier:
-            self._clock.earlier_steps += launch['last_iter'] - launch['first_iter']
+            self._clock.earlier_steps += max(launch['last_iter'] - launch['first_iter'], 0)
             self._clock.earlier_overhead += sum(launch['wall'].get(kind, 0)
                                                 for kind in phases.RECURRING)
         return self._earlier[-1]['updated'] if self._earlier else 0

@@ -102,8 +102,8 @@ def test_names_stay_text(work_dir, capsys):
 
 @pytest.mark.parametrize('old, new, message', [
     ('"format": 1', '"format": 2', 'upgrade the package'),
-    ('"phases"', '"faces"', 'are damaged'),
-    ('{', '', 'has no timing records')])
+    ('"format": 1', '"format": null', 'profile.json is damaged'),
+    ('{', '', 'rank0.json is damaged: it is not valid JSON')])
 def test_files_that_cannot_be_used(work_dir, capsys, old, new, message):
     edit(work_dir, old, new)
     assert cli.main(['report', str(work_dir)]) == 2

@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, Dict
 
+from ...base.side_files import DamagedFileError
 from .. import phases, records, stragglers
 from ..parts import Row
 
@@ -24,11 +25,12 @@ class History:
             recent = launch.get('since_request', {})
             return {**launch, **recent} if since_request and recent.get('steps') else launch
 
-        record = records.read(records.rank_path(work_dir, 0))
+        self.left_out: list[str] = []  # why, for each file that cannot be used
+        record = self._read(records.rank_path(work_dir, 0))
         self.name = work_dir.resolve().name
         self.launches: list[Launch] = record.get('launches', [])
         self.points = record.get('points', [])
-        profile = records.read(records.profile_path(work_dir))
+        profile = self._read(records.profile_path(work_dir))
         # A work dir may have been used for another run before.
         current = self.launches and profile.get('written', 0) >= self.launches[0]['started']
         self.profile = profile if (current or not self.launches) and 'operators' in profile else {}
@@ -37,8 +39,10 @@ class History:
         outdated = self.profile and self.profile['written'] < self.launch.get('started', 0)
         self.profile_note = ', in an earlier launch' if outdated else ''
         self.ranks: dict[int, Launch] = {0: self.launch} if self.launch else {}
-        for rank in range(1, self.launch.get('world_size', 1)):
-            for launch in records.read(records.rank_path(work_dir, rank)).get('launches', []):
+        for rank in records.ranks(work_dir):
+            if not 0 < rank < self.launch.get('world_size', 1):
+                continue
+            for launch in self._read(records.rank_path(work_dir, rank)).get('launches', []):
                 if launch['id'] == self.launch['id'] and launch['steps']:
                     self.ranks[rank] = counted(launch)
         self.rank_means = stragglers.without_waits_for_rank_0(
@@ -47,6 +51,15 @@ class History:
             phase: sum(each.get(phase, 0) for each in self.rank_means.values()) / len(self.ranks)
             for phase in phases.STEP if any(phase in each for each in self.rank_means.values())}
         self.step_seconds = sum(self.means.values())
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        try:
+            return records.read(path)
+        except DamagedFileError as error:
+            self.left_out.append(str(error))
+        except OSError as error:
+            self.left_out.append(f'{path} cannot be read: {error.strerror}')
+        return {}
 
     @property
     def samples_per_second(self) -> float:
