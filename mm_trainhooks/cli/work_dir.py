@@ -8,6 +8,7 @@ from typing import Any
 
 from ..base.arguments import UsageError
 from ..checkpoints.lock import SILENT_SECONDS, is_locked
+from ..launching import notice
 from ..stopping import control, status
 from ..stopping.requests import Request
 
@@ -25,6 +26,8 @@ def read_status(work_dir: Path) -> dict[str, Any]:
     if not work_dir.is_dir():
         raise UsageError(f'{work_dir} is not a folder; give the work dir of a run')
     fields = status.read(work_dir)
+    if not is_locked(work_dir) or fields.get('state') != 'running':
+        fields.update(notice.status_fields(work_dir))
     if 'state' not in fields and (work_dir / status.STATUS_NAME).exists():
         raise UsageError(f'{work_dir / status.STATUS_NAME} is damaged or cannot be read. The '
                          'checkpoints do not depend on it, and the job writes it anew')
@@ -43,10 +46,12 @@ def read_status(work_dir: Path) -> dict[str, Any]:
 def ask(work_dir: Path, request: Request) -> str:
     """Send a request to the running launch, and return its id."""
     fields = read_status(work_dir)
-    if fields['state'] != 'running':
-        raise UsageError(f'no job is running in {work_dir}: the run is {fields["state"]}')
     try:
-        control.send(work_dir, request, fields['launch_id'])
+        if fields['state'] == 'running':
+            control.send(work_dir, request, fields['launch_id'])
+        elif (request is Request.PROFILE or fields['state'] in ('finished', 'cancelled')
+              or not notice.send(work_dir, request)):
+            raise UsageError(f'no job is running in {work_dir}: the run is {fields["state"]}')
     except OSError as error:
         raise UsageError(f'the request could not be written: {error}') from None
     return fields['launch_id']

@@ -61,7 +61,7 @@ class HangReport:
 
     def contribute(self, progress: Progress, dump: Dump, conclude: Callable[[str], None]) -> None:
         """The lowest rank that answers calls `conclude(verdict)`; the others wait for it."""
-        self.folder.mkdir(exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         files.write_text(self.folder / f'rank_{self._rank}.txt', dump.stacks, durable=True)
         files.write_json(self.folder / f'rank_{self._rank}.json',
                          {**progress._asdict(), 'stuck_workers': dump.stuck_workers}, durable=True)

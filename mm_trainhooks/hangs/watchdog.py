@@ -14,11 +14,13 @@ import struct
 import tempfile
 import time
 import traceback
+from pathlib import Path
 from typing import Callable, NamedTuple
 
 from ..base import forking
 from ..base.arguments import describe_duration
-from ..base.process import STOP_SIGNALS
+from ..base.process import STOP_SIGNALS, descendants
+from .startup import BUSY_FACTOR, Activity
 from .workers import DUMP_SIGNAL, Worker, workers_of
 
 _TICK_SECONDS = 0.1
@@ -39,16 +41,41 @@ class Dump(NamedTuple):
     stuck_workers: list[str]
 
 
+class Startup:
+    """Signs of life before the first iteration. A rank may wait for another that has work to do,
+    so each shows its own by touching `path`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._activity = Activity()
+        self._trainer = os.getpid()
+        self._seen = 0
+
+    def shows_life(self) -> bool:
+        if not self._activity.is_due:
+            return False
+        worked = self._activity.seen({self._trainer, *descendants(self._trainer)} - {os.getpid()})
+        seen = self._seen
+        with contextlib.suppress(OSError):
+            if worked:
+                self.path.touch()
+            with self.path.open('rb') as file:  # NFS may answer a bare `stat` from its cache
+                self._seen = os.fstat(file.fileno()).st_mtime_ns
+        return worked or seen != self._seen
+
+
 class Watchdog:
     """`on_hang(progress, dump)` is called in the watching process, which then kills this one.
 
     That also happens early if this rank is idle and `called_upon()`, for another rank's report.
     If a standstill is allowed to outlast `alarm` seconds, `on_alarm` is called then, and nothing
-    is killed.
+    is killed. With `startup`, signs of life count as progress, for a limited time.
     """
 
     def __init__(self, on_hang: Callable[[Progress, Dump], None], called_upon: Callable[[], bool],
-                 alarm: float, on_alarm: Callable[[Progress, Dump], None]) -> None:
+                 alarm: float, on_alarm: Callable[[Progress, Dump], None],
+                 startup: Startup | None = None) -> None:
+        self._startup = startup
         self._alarm = alarm
         self._on_alarm = on_alarm
         self._on_hang = on_hang
@@ -87,13 +114,18 @@ class Watchdog:
             signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler is for the trainer
         last, idle, glances, clock = self._read(), 0.0, 0, time.monotonic()
+        watched = 0.0
         while os.getppid() == self._trainer:
             time.sleep(_TICK_SECONDS)
             now, earlier, clock = self._read(), clock, time.monotonic()
             # A tick counts for little more than itself: the whole job may have been frozen in it.
             was_idle, tick = idle, min(clock - earlier, _LONGEST_TICK_SECONDS)
             idle, glances = (idle + tick, glances + 1) if now == last else (0, 0)
-            last = now
+            last, watched = now, watched + tick
+            if self._startup and watched > BUSY_FACTOR * now.timeout:
+                now, idle = now._replace(timeout=BUSY_FACTOR * now.timeout), watched
+            elif self._startup and self._startup.shows_life():
+                idle = 0
             if idle > now.timeout or (glances % 10 == 9 and self._called_upon()):
                 workers = workers_of(self._trainer)
                 try:

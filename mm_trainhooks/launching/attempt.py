@@ -13,7 +13,9 @@ from ..stopping import control, status
 from ..stopping.requests import Request
 from . import processes
 from .channel import Note, Order
+from .notice import Notice
 from .processes import Process
+from .startup_watch import StartupWatch
 
 _TICK_SECONDS = 0.25
 # After the trainers, for torchrun, srun or `tee` to end by themselves.
@@ -72,13 +74,19 @@ class Signals:
 
 
 class Attempt:
-    def __init__(self, order: Order, signals: Signals, on_note: Callable[[Note], None]) -> None:
+    def __init__(self, order: Order, signals: Signals, on_note: Callable[[Note], None],
+                 hang_timeout: float | None, notice: Notice | None) -> None:
         self._order, self._signals, self._on_note = order, signals, on_note
+        self._notice = notice
         self._strangers = processes.descendants()  # as after `exec > >(tee log)` in a script
-        self._latest: dict[tuple[Process, str], Note] = {}
+        self._latest: dict[tuple[Process, float], Note] = {}
         self._failed_at: dict[Process, float] = {}
         self._wound_down_at: float | None = None
+        self._wish_pending = False
+        self.watch = StartupWatch(hang_timeout, self._strangers)
         self.code: int | None = None
+        self.hang: str | None = None  # why the command was killed as it started
+        self.wish: Request | None = None  # from a `stop` that found no job to ask
 
     @property
     def notes(self) -> list[Note]:
@@ -95,6 +103,8 @@ class Attempt:
                 self._read_notes()
                 if request:
                     self._forward(*request)
+                self._pass_on_wish()
+                self._end_hung_start()
                 self._wind_down()
                 self._end_stragglers()
         finally:
@@ -103,7 +113,7 @@ class Attempt:
 
     def _read_notes(self) -> None:
         for note in self._order.take_notes():
-            self._latest[note.process, note.work_dir] = note
+            self._latest[note.process, note.began] = note
             self._on_note(note)
             if self._signals.first and note.start is not None and not note.closed:
                 self._ask_to_stop([note], self._signals.first)  # it came too early for this one
@@ -143,6 +153,29 @@ class Attempt:
         # A second Ctrl-C would abort the save.
         processes.send([process for process in targets
                         if not (group_has_it and process.shares_our_terminal_signals)], number)
+
+    def _pass_on_wish(self) -> None:
+        """A stop ends a command that is still starting. A cancel waits for the job to take it."""
+        wish = self._notice and self._notice.take_request()
+        if wish:
+            self.wish, self._wish_pending = wish, True
+        if not self.wish or not self._wish_pending:
+            return
+        for note in self._training():
+            fields = status_of(note)
+            if fields.get('state') == 'running':
+                with contextlib.suppress(OSError):
+                    control.send(Path(note.work_dir), self.wish, fields['launch_id'])
+                    self._wish_pending = False
+                return
+        if self.wish is Request.PAUSE:
+            self._wish_pending = False
+            processes.send(processes.descendants(self._strangers), signal.SIGTERM)
+
+    def _end_hung_start(self) -> None:
+        self.hang = self.hang or self.watch.hang(self.notes)
+        if self.hang:
+            processes.send(processes.descendants(self._strangers), signal.SIGKILL)
 
     def _wind_down(self) -> None:
         """A script must not go on to its next lines as if training had finished."""

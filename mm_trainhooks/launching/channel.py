@@ -13,7 +13,7 @@ import tempfile
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 from ..base import files
 from . import VARIABLE
@@ -33,6 +33,8 @@ class Note:
     work_dir: str
     earlier_launch: str | None  # the id in status.json before this launch could write there
     resumes: bool = False
+    hang_timeout: float | None = None  # of its HangWatchdogHook
+    set_up: bool = False  # its hooks run, and `work_dir` is the one that all ranks use
     began: float = field(default_factory=time.time)
     start: int | None = None  # the iteration that it trains from, once it does
     closed: bool = False
@@ -40,6 +42,13 @@ class Note:
     error: str | None = None
     error_time: float = 0
     refused: bool = False  # the error would be the same in any launch
+
+
+class Crash(NamedTuple):
+    """An error that ended one of the command's Python processes, trainer or not."""
+
+    pid: int
+    error: str
 
 
 @dataclass
@@ -72,6 +81,15 @@ class Order:
             if fields:
                 path.unlink(missing_ok=True)
                 yield Note(**{**fields, 'process': Process(*fields['process'])})
+
+    def take_crashes(self) -> list[Crash]:
+        """As `startup/sitecustomize.py` wrote them, the earliest first."""
+        crashes = []
+        for path in sorted(Path(self.inbox).glob('crash.*')):
+            with contextlib.suppress(OSError):
+                crashes.append(Crash(int(path.suffix[1:]), path.read_text('utf-8', 'replace')))
+                path.unlink()
+        return crashes
 
 
 @contextlib.contextmanager

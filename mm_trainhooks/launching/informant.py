@@ -12,7 +12,7 @@ from typing import Any
 
 from ..base.arguments import UsageError
 from ..base.ranks import rank_and_size
-from ..run import Suspended, UnsupportedError
+from ..run import ResumeError, Suspended, UnsupportedError
 from ..run.events import Listener, Step
 from ..run.protocol import Run
 from ..stopping import status
@@ -43,9 +43,19 @@ class Informant(Listener):
     def tell_of(self, error: BaseException) -> None:
         on_purpose = isinstance(error, SystemExit) and not error.code
         self.tell(error=f'{type(error).__name__}: {error}'[:2000], error_time=time.time(),
-                  refused=isinstance(error, (UnsupportedError, UsageError)),
+                  refused=isinstance(error, (ResumeError, UnsupportedError, UsageError)),
                   exit_code=128 + signal.SIGINT if isinstance(error, KeyboardInterrupt)
                   else 0 if on_purpose else None)
+
+    def tell_of_unseen(self, error: Exception) -> None:
+        if self._note.error is None and not self._note.closed:
+            self.tell_of(error)
+
+    def on_setup(self, run: Run) -> None:
+        if Path(self._note.work_dir) != run.work_dir.absolute():  # rank 0 was given another
+            self._note.work_dir = str(run.work_dir.absolute())
+            self._note.earlier_launch = status.read(run.work_dir).get('launch_id')
+        self.tell(set_up=True)
 
     def on_ready(self, run: Run) -> None:
         self.tell(start=run.position.iter)

@@ -3,15 +3,17 @@ from __future__ import annotations
 
 import errno
 import signal
+from pathlib import Path
 from typing import Sequence
 
 from ..base.arguments import UsageError
 from ..stopping.clusters import RequeueError
 from ..stopping.slurm import Slurm
-from . import channel, processes
+from . import channel, processes, startup_watch
 from .attempt import Attempt, Signals, say
 from .channel import Order
-from .outcome import Outcome
+from .notice import Notice
+from .outcome import SUSPENDED, Outcome
 from .processes import Process
 from .work_dirs import WorkDirs
 
@@ -21,6 +23,11 @@ _NO_RUNNER = (
     "it trained with MMEngine's or MMCV's runner, or its Python was out of reach: a script must "
     'add to PYTHONPATH and not replace it, Python must run without -I, -E and -S, and other nodes '
     'and containers must see this folder and this package under the same paths.')
+
+
+def _one_line(text: str) -> str:
+    """People and scripts look for the cause in the last line of the output."""
+    return ' '.join(text.split())
 
 
 class Progress:
@@ -49,25 +56,40 @@ class Progress:
 
 
 class Launcher:
-    def __init__(self, words: Sequence[str], hooks: str) -> None:
+    def __init__(self, words: Sequence[str], hooks: str, work_dir: Path | None = None) -> None:
         self._words, self._hooks = words, hooks
         self._signals = Signals()
         self._progress = Progress()
-        self._work_dirs = WorkDirs(words)
+        self._work_dirs = WorkDirs(words, work_dir)
+        self._notice = Notice(work_dir) if work_dir else None
+        self._hang_timeout = startup_watch.timeout_in(hooks)
         self._resumes: bool | None = None  # unknown until a runner has taken the hooks
 
     def run(self) -> int:
         processes.adopt_orphans()
-        with self._signals.held(), channel.inbox() as inbox:
-            order = Order(self._hooks, inbox, Process.current())
-            env = order.environment()
-            while True:
-                code = self._conclude(self._launch(order, env))
-                if code is not None:
-                    return code
+        state, reason = None, ''
+        try:
+            with self._signals.held(), channel.inbox() as inbox:
+                order = Order(self._hooks, inbox, Process.current())
+                env, code = order.environment(), None
+                while code is None:
+                    outcome = self._launch(order, env)
+                    code = self._conclude(outcome)
+            if outcome.wish or self._signals.first:
+                state, reason = 'suspended', 'it was stopped before training began'
+            elif code:
+                state, reason = 'failed', outcome.cause
+            return code
+        finally:
+            if self._notice:
+                self._notice.close(state, reason)
 
     def _launch(self, order: Order, env: dict[str, str]) -> Outcome:
-        attempt = Attempt(order, self._signals, self._work_dirs.check)
+        if self._notice:
+            self._notice.launch_begins()
+        self._work_dirs.launch_begins(order.inbox)
+        attempt = Attempt(order, self._signals, self._work_dirs.check, self._hang_timeout,
+                          self._notice)
         try:
             attempt.follow(self._words, env)
         except OSError as error:
@@ -77,10 +99,12 @@ class Launcher:
             raise UsageError(
                 f'{self._words[0]} could not be started: {error.strerror}{advice}') from None
         self._signals.drain()
-        outcome = Outcome(attempt.code or 0, attempt.notes)
+        self._work_dirs.check_checkpoint(resumed=any(note.start for note in attempt.notes))
+        self._hang_timeout = attempt.watch.timeout
+        outcome = Outcome(attempt, order.take_crashes())
         if outcome.notes:
             self._resumes = outcome.notes[0].resumes
-            if outcome.is_clean:
+            if outcome.is_clean or outcome.was_dropped:
                 self._work_dirs.forget()
             elif self._resumes:
                 self._work_dirs.left_unfinished(outcome.notes[0].work_dir)
@@ -89,12 +113,17 @@ class Launcher:
     def _conclude(self, outcome: Outcome) -> int | None:
         """The exit status, or None to start the command again."""
         stop = self._signals.first or outcome.stop_signal
-        if self._resumes is None:
+        if outcome.wish and outcome.state is None:
+            say('stopped by `mm-trainhooks stop` before training began.')
+            return SUSPENDED
+        if self._resumes is None and not outcome.hang:
             if not stop:
-                say(_NO_RUNNER)
+                say('the command failed before it had a runner to train, so it is not started '
+                    f'again. The cause: {_one_line(outcome.cause)}'
+                    if outcome.code and outcome.crashes else _NO_RUNNER)
             return 128 + stop if stop and outcome.code else outcome.code
         if outcome.refusal:
-            say(f'not starting the command again: {outcome.refusal}')
+            say(f'not starting the command again: {_one_line(outcome.refusal)}')
             return 2
         if outcome.is_suspended:
             requeued = outcome.status.get('wants_requeue') and self._requeue()
@@ -105,6 +134,10 @@ class Launcher:
                 say(f'training is {outcome.state or "over"}, but the command exited with '
                     f'{outcome.code}.')
             return outcome.code
+        if outcome.was_dropped and not stop:
+            say(f'the command ended with 0, and left the run in {outcome.notes[0].work_dir} '
+                f'unfinished. The cause: {_one_line(outcome.cause)}')
+            return 0
         self._progress.add(outcome)
         obstacle = self._obstacle(outcome)
         if stop:
@@ -112,22 +145,22 @@ class Launcher:
             # The job would have asked for this itself, had it been training.
             return 0 if stop != signal.SIGINT and not obstacle and self._requeue() else 128 + stop
         if obstacle:
-            say(f'giving up, because {obstacle}. The cause: {outcome.cause}')
+            say(f'giving up, because {obstacle}. The cause: {_one_line(outcome.cause)}')
             return outcome.exit_code or 1
-        say(f'starting the command again. The cause: {outcome.cause}')
+        say(f'starting the command again. The cause: {_one_line(outcome.cause)}')
         return None
 
     def _obstacle(self, outcome: Outcome) -> str | None:
         if outcome.status.get('relaunch') is False:
             return 'the job asked not to be started again'
-        if outcome.status.get('asked_to_stop'):
+        if outcome.status.get('asked_to_stop') or outcome.wish:
             return 'the job had been asked to stop'
         if outcome.status.get('requeued'):
             return 'the job is requeued'
-        if not self._resumes:
+        if self._resumes is False:
             return 'without AutoResumeHook the job would start over'
-        if self._work_dirs.wander:
-            return 'each launch has a new work dir, and so would start over'
+        if self._work_dirs.obstacle:
+            return self._work_dirs.obstacle
         if self._progress.idle >= MOST_IDLE_LAUNCHES:
             return f'{MOST_IDLE_LAUNCHES} launches in a row got no further'
         return None

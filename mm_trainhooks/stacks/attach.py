@@ -1,11 +1,13 @@
 """Gives a runner the hooks that a command asked for, whatever its script did with the config."""
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from ..base.arguments import UsageError
 from ..base.patching import class_names
+from ..hooks import HangWatchdogHook
 from ..launching import hook_list
 from ..launching.channel import Order
 from ..launching.informant import Informant
@@ -49,7 +51,21 @@ def add_hooks(runner: Any, find: Callable[[str], type], base: type) -> None:
     except UsageError as error:
         informant.tell_of(error)
         raise
-    informant.tell(resumes=any(class_names(hook) & _RESUMING for hook in runner.hooks))
+    informant.tell(resumes=any(class_names(hook) & _RESUMING for hook in runner.hooks),
+                   hang_timeout=next((hook.timeout for hook in runner.hooks
+                                      if isinstance(hook, HangWatchdogHook)), None))
+
+
+@contextlib.contextmanager
+def telling_of_errors(runner: Any) -> Iterator[None]:
+    """Around training. `run` learns of an error that no hook has seen, even if it is caught."""
+    try:
+        yield
+    except Exception as error:
+        for hook in runner.hooks:
+            if isinstance(hook, Informant):
+                hook.tell_of_unseen(error)
+        raise
 
 
 def _add_wanted(runner: Any, find: Callable[[str], type]) -> None:

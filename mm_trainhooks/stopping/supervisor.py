@@ -46,6 +46,7 @@ class Supervisor(Listener):
         self.judge: Callable[[BaseException], dict[str, Any]] = lambda error: {}
         self._agreement = Agreement(run.ranks)
         self._failures = FirstFailure(run)
+        self.launch_id = self._failures.launch_id
         self._trap = SignalTrap(self.requests)
         self._outcome: dict[str, Any] = {}
         self._started = False
@@ -58,8 +59,7 @@ class Supervisor(Listener):
 
     def on_load(self, run: Run) -> None:
         if self._locks.held and self.reporter is None:
-            self.reporter = Reporter(run, self.requests, self._failures.launch_id,
-                                     self._locks.held[0])
+            self.reporter = Reporter(run, self.requests, self.launch_id, self._locks.held[0])
             self._failures.clear_earlier_launches()
 
     @property

@@ -155,7 +155,7 @@ def test_a_script_that_wipes_the_record_of_its_incidents_does_not_loop(tmp_path)
                    env=troubles.plan(raises=[3]), **SHORT)
     said = job.run(dict(before=lambda: shutil.rmtree(job.work_dir, ignore_errors=True)),
                    hooks=['RecoveryHook'], expect=75)
-    assert 'got no further' in said and job.launches <= 5
+    assert 'the script empties its work dir' in said and job.launches == 2
 
 
 def test_a_mistake_in_the_record_of_incidents_is_not_tried_again(tmp_path):

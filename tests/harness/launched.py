@@ -48,13 +48,14 @@ class Launched(Job):
     def uninterrupted(self, **changes):
         return super().uninterrupted(**{'hooks': [dict(type='AutoResumeHook')], **changes})
 
-    def run(self, *launches, hooks=(HOOK,), expect=0, shell=None, env=None):
+    def run(self, *launches, hooks=(HOOK,), expect=0, shell=None, env=None, flags=()):
         """Each of `launches` changes the options of one launch; the last stands for all later.
 
         `shell(launch)` gives the exit status of a script around the ranks. Returns what `run` said.
         """
         log = self.folder / 'run.log'
-        pid = _in_a_fork(lambda: self._serve(list(launches) or [{}], hooks, shell, env or {}, log))
+        words = [*flags, '--hooks', *hooks]
+        pid = _in_a_fork(lambda: self._serve(list(launches) or [{}], words, shell, env or {}, log))
         try:
             wait_for(lambda: os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT), 120,
                      'run to end')
@@ -76,7 +77,7 @@ class Launched(Job):
         logs = sorted(self.folder.glob('launch_*.log'), key=lambda path: path.stat().st_mtime)
         return ''.join(path.read_text(errors='replace') for path in logs)
 
-    def _serve(self, launches, hooks, shell, env, log):
+    def _serve(self, launches, words, shell, env, log):
         os.setsid()
         os.chdir(self.folder)
         os.environ.update(env, LAUNCHER_PID=str(os.getpid()),
@@ -90,7 +91,7 @@ class Launched(Job):
             return _in_a_fork(lambda: self._command(changes, env, shell))
 
         processes.start = start
-        return cli.main(['run', '--hooks', *hooks, '--', 'toy'])
+        return cli.main(['run', *words, '--', 'toy'])
 
     def _command(self, changes, env, shell):
         signal.pthread_sigmask(signal.SIG_SETMASK, ())

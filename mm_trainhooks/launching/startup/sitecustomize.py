@@ -42,7 +42,9 @@ def _equip_on_train(runner):
     def train(*args, **kwargs):
         # type: (*Any, **Any) -> Any
         _equip('engine', runner)
-        return type(runner).train(runner, *args, **kwargs)
+        # It builds the dataset before any hook is called.
+        with sys.modules['mm_trainhooks.stacks.attach'].telling_of_errors(runner):
+            return type(runner).train(runner, *args, **kwargs)
 
     runner.train = train
 
@@ -76,6 +78,28 @@ def watch_imported():
             watch(sys.modules[name])
 
 
+def _report_crashes():
+    # type: () -> None
+    """For `run`'s last line, since a script may fail before it has a runner."""
+    show = sys.excepthook
+
+    def excepthook(kind, error, trace):
+        # type: (Any, Any, Any) -> None
+        show(kind, error, trace)
+        try:
+            import json
+            import time
+
+            inbox = json.loads(os.environ['MM_TRAINHOOKS_RUN'])[1]
+            name = 'crash.' + str(time.time_ns()) + '.' + str(os.getpid())
+            with open(os.path.join(inbox, name), 'w', encoding='utf-8', errors='replace') as file:
+                file.write((kind.__name__ + ': ' + str(error))[:2000])
+        except Exception:  # the traceback above is what matters
+            pass
+
+    sys.excepthook = excepthook
+
+
 class _Finder:
     def find_spec(self, name, path=None, target=None):
         # type: (str, Any, Any) -> Any
@@ -104,6 +128,7 @@ if __name__ == 'sitecustomize':
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
     if sys.version_info >= (3, 8) and 'MM_TRAINHOOKS_RUN' in os.environ:  # noqa: UP036
         sys.meta_path.insert(0, _Finder())
+        _report_crashes()
     # The user's own takes this one's place. If there is none, `site` ignores the ImportError.
     _kept = sys.modules.pop('sitecustomize')
     __import__('sitecustomize')
