@@ -131,7 +131,8 @@ def test_a_work_dir_that_the_job_does_not_use_is_named(tmp_path):
 def in_before_run(action):
     def drive(runner, train):
         if toy.rank_and_size()[0] == toy.rank_and_size()[1] - 1:
-            runner.hooks[-1].before_run = action
+            hook, = (hook for hook in runner.hooks if isinstance(hook, toy.Counter))
+            hook.before_run = action
         train()
     return drive
 
