@@ -33,7 +33,8 @@ class NumbaCache(Listener):
         self._folder: Path | None = None
         self._loaders: list[DataLoader] = []
 
-    def on_weights(self, run: Run) -> None:
+    def on_load(self, run: Run) -> None:
+        """Before `ShareAnnotationsHook` loads its samples, which may compile something."""
         numba = sys.modules.get('numba')
         if numba is None or numba.config.DISABLE_JIT:
             return

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dis
 import hashlib
 import sys
+import weakref
 from types import CodeType, ModuleType
 from typing import Any, Iterator
 
@@ -23,19 +24,32 @@ _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), type(...), np.d
 _SETTINGS = ('OPT', 'BOUNDSCHECK', 'LOOP_VECTORIZE', 'SLP_VECTORIZE', 'USING_SVML',
              'DEBUGINFO_DEFAULT')
 
+_LAYOUT = 2  # entries of layout 1 may share a symbol, or lack that of a recursive call
+# For each function and each of its signatures: what the code in this process was made from.
+_made_from: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
+
 
 class OpaqueError(Exception):
-    """The function uses something in which a change could not be noticed."""
+    """The function's code is not known to be safe in another process."""
+
+
+def note_compilation(function: Any, arguments: tuple[Any, ...]) -> None:
+    """Call this before `function` is compiled or loaded for these types of arguments."""
+    _made_from.setdefault(function, {})[arguments] = _digest(_describe_function(function, ()))
+
+
+def _digest(facts: Any) -> str:
+    return hashlib.blake2b(ascii(facts).encode(), digest_size=16).hexdigest()
 
 
 def of(function: Any, signature: Any) -> str:
     if ' at 0x' in str(signature):
         raise OpaqueError  # an argument is itself a function
-    facts = (sys.version, numba.__version__, llvmlite.__version__, np.__version__,
+    facts = (_LAYOUT, sys.version, numba.__version__, llvmlite.__version__, np.__version__,
              [str(getattr(numba.config, name, None)) for name in _SETTINGS],
              function.targetctx.codegen().magic_tuple(),  # the CPU, which differs between nodes
-             str(signature), _describe(function, ()))
-    return hashlib.blake2b(ascii(facts).encode(), digest_size=16).hexdigest()
+             str(signature), _describe_function(function, ()))
+    return _digest(facts)
 
 
 def _describe(value: Any, above: tuple[Any, ...]) -> Any:
@@ -49,10 +63,12 @@ def _describe(value: Any, above: tuple[Any, ...]) -> Any:
     if isinstance(value, (set, frozenset)):
         return sorted(ascii(_describe(item, above)) for item in value)
     if isinstance(value, CodeType):
+        if 'objmode' in value.co_names:
+            raise OpaqueError  # such a block calls back into objects of this process
         return (value.co_code, value.co_names, value.co_varnames, value.co_argcount,
                 getattr(value, 'co_exceptiontable', None), _describe(value.co_consts, above))
     if is_jitted(value):
-        return above.index(value) if value in above else _describe_function(value, (*above, value))
+        return _describe_callee(value, above)
     if isinstance(value, np.ufunc) or _is_built_in(value):
         return getattr(value, '__module__', None), value.__name__
     raise OpaqueError
@@ -63,8 +79,19 @@ def _is_built_in(value: Any) -> bool:
     return hasattr(value, '__name__') and str(home).partition('.')[0] in _BUILT_IN
 
 
+def _describe_callee(function: Any, above: tuple[Any, ...]) -> str:
+    """Its caller gets the code that it has already, which may be older than its globals."""
+    digest, made_from = _digest(_describe_function(function, above)), _made_from.get(function, {})
+    if any(made_from.get(arguments) != digest for arguments in function.overloads):
+        raise OpaqueError
+    return digest
+
+
 def _describe_function(function: Any, above: tuple[Any, ...]) -> Any:
-    source = function.py_func
+    # A recursive call is linked only in the process that compiled it, and so is a thread pool.
+    if function in above or function.targetoptions.get('parallel'):
+        raise OpaqueError
+    source, above = function.py_func, (*above, function)
     return source.__module__, source.__qualname__, _describe((
         source.__code__, source.__defaults__,
         *(tuple(sorted(options.items())) for options in (

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import pickle
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from numba.core import serialize, sigutils
+from numba.core.bytecode import FunctionIdentity
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
@@ -23,6 +25,7 @@ from ...base import files
 from . import fingerprint
 
 _CHECK_BYTES = 32
+_NUMBERS_A_COMPILATION = 10 ** 6
 
 
 def _checksum(name: str, content: bytes) -> bytes:
@@ -38,17 +41,31 @@ def _own_user(folder: Path) -> int:
         return os.geteuid()
 
 
+def _number_symbols_anew() -> str:
+    """Returns the digits with which the numbers of the next functions begin.
+
+    numba tells functions of one name apart by a count that each process starts at 1. Two closures
+    of one factory that come from two processes would share a symbol, and both run the first's code.
+    """
+    prefix = 1 << 64 | int.from_bytes(os.urandom(8), 'little')
+    FunctionIdentity._unique_ids = itertools.count(prefix * _NUMBERS_A_COMPILATION)
+    return str(prefix)
+
+
 class _Files(NullCache):
     """A function's cache, as numba calls it. Whatever goes wrong here only costs a compilation."""
 
     def __init__(self, function: Any, folder: Path) -> None:
         self._function, self._folder = function, folder
+        self._prefix = _number_symbols_anew()
 
     def _path(self, signature: Any) -> Path:
         return self._folder / f'{fingerprint.of(self._function, signature)}.nbc'
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         with contextlib.suppress(Exception):
+            arguments = tuple(sigutils.normalize_signature(signature)[0])
+            fingerprint.note_compilation(self._function, arguments)
             path = self._path(signature)
             if path.stat().st_uid not in (os.geteuid(), _own_user(self._folder)):
                 return None  # it is code, and somebody else's
@@ -58,7 +75,7 @@ class _Files(NullCache):
                 context.refresh()
                 # Private, as are `_reduce` and `_cache`: the public way has the faults named above.
                 result = CompileResult._rebuild(context, *pickle.loads(content))
-                if tuple(result.signature.args) == sigutils.normalize_signature(signature)[0]:
+                if tuple(result.signature.args) == arguments:
                     return result
         return None
 
@@ -66,6 +83,8 @@ class _Files(NullCache):
         if result.objectmode or result.lifted or result.library.has_dynamic_globals:
             return  # it holds addresses of this process
         with contextlib.suppress(Exception):
+            if self._prefix not in result.fndesc.mangled_name:
+                return  # this version of numba names its symbols in another way
             path, content = self._path(signature), serialize.dumps(result._reduce())
             self._folder.mkdir(parents=True, exist_ok=True)
             with files.replacing(path, durable=False) as file:
