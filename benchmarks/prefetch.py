@@ -1,12 +1,9 @@
 """A step whose fetch, in the trainer, takes as long as its compute.
 
 The compute is a sleep, as when the host waits for a GPU; no copy to a device is measured. It is
-set to the fetch time that a first run finds. There are two kinds of fetch:
-
-- loading: with num_workers=0, the trainer reads 4 samples that take 5 ms each. PrefetchHook moves
-  that to a worker, so stock with one worker is shown beside it.
-- receiving: 2 workers send batches of 64 small tensors, as data samples have, and the trainer takes
-  each over as a block of shared memory. More workers don't shorten this.
+set to the fetch time that a first run finds. 2 workers send batches of 64 small tensors, as data
+samples have, and the trainer takes each over as a block of shared memory. More workers don't
+shorten this.
 
 The contenders alternate, and each measurement is a launch of its own, because a run that waited for
 its turn would fetch meanwhile. It is the mean of 20 steps, after 20 others.
@@ -21,19 +18,15 @@ from . import _training
 from ._report import goal, ratio, summary, table
 from ._training import Forked, Turns, build, endless_loader
 
-STEPS, LAUNCHES = 20, 3
+STEPS, LAUNCHES, WORKERS = 20, 3, 2
 
 
 class Samples:
-    def __init__(self, seconds, tensors):
-        self.seconds, self.tensors = seconds, tensors
-
     def __len__(self):
         return 10_000
 
     def __getitem__(self, index):
-        time.sleep(self.seconds)
-        return [torch.ones(16) for _ in range(self.tensors)]
+        return [torch.ones(16) for _ in range(16)]
 
 
 class Waiting(nn.Module):
@@ -64,20 +57,15 @@ def main():
     import mm_trainhooks  # noqa: F401 - once, for all forks
 
     print(f'{_training.STACK}\n')
-    for kind, samples, workers in (('loading', Samples(0.005, 1), 0),
-                                   ('receiving', Samples(0, 16), 2)):
-        fetch = _fetch_seconds(samples, workers)
-        contenders = {'stock': (workers, []), 'PrefetchHook': (workers, ['PrefetchHook'])}
-        if not workers:
-            contenders['stock, num_workers=1'] = (1, [])
-        times = {name: [] for name in contenders}
-        for _ in range(LAUNCHES):
-            for name, contender in contenders.items():
-                times[name].append(_step_seconds(samples, *contender, fetch))
-        table([f'{kind.capitalize()} and compute take {fetch * 1e3:.3g} ms each', 'Step'],
-              [(name, summary(seconds)) for name, seconds in times.items()])
-        goal(f'Stock over ours, {kind}', ratio(times['stock'], times['PrefetchHook']), at_least=1.6)
-        print()
+    fetch = _fetch_seconds(Samples(), WORKERS)
+    contenders = {'stock': [], 'PrefetchHook': ['PrefetchHook']}
+    times = {name: [] for name in contenders}
+    for _ in range(LAUNCHES):
+        for name, hooks in contenders.items():
+            times[name].append(_step_seconds(Samples(), WORKERS, hooks, fetch))
+    table([f'Receiving and compute take {fetch * 1e3:.3g} ms each', 'Step'],
+          [(name, summary(seconds)) for name, seconds in times.items()])
+    goal('Stock over ours', ratio(times['stock'], times['PrefetchHook']), at_least=1.6)
 
 
 def _fetch_seconds(samples, workers):

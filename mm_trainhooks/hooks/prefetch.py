@@ -14,6 +14,8 @@ from ..run.protocol import Run
 class PrefetchHook(Listener):
     """Receives the next training batches, and copies them to the GPU, while a step computes.
 
+    It does nothing if the training loader has no workers.
+
     Args:
         depth: How many batches to keep ready.
     """
@@ -29,6 +31,7 @@ class PrefetchHook(Listener):
 class _Prefetching(Listener):
     def __init__(self, run: Run) -> None:
         self.depth = 0
+        self._run = run
         self._copier: CudaCopier | None = None
         self._prefetcher: Prefetcher | None = None
         run.batches.fresh_workers = True
@@ -37,21 +40,18 @@ class _Prefetching(Listener):
     def on_start(self, run: Run) -> None:
         if on_accelerator(run.device):
             self._copier = CudaCopier(run.device)
-        self._ensure_a_worker(run)
-
-    def on_epoch_ready(self, run: Run) -> None:
-        self._ensure_a_worker(run)  # a hook may have replaced the loader
-
-    def _ensure_a_worker(self, run: Run) -> None:
-        loader = run.loader
-        if not loader.num_workers:
-            run.patches.set(loader, 'num_workers', 1)
-            run.patches.set(loader, 'prefetch_factor', loader.prefetch_factor or 2)
-            run.say('PrefetchHook loads samples in one worker process, although num_workers=0: '
-                    "a thread would draw from the training step's random generators.")
 
     def _prefetch(self, source: Iterator[Fetched]) -> Iterator[Fetched]:
         self._stop()
+        run = self._run
+        if not run.loader.num_workers:
+            # A worker of ours would miss what hooks change in the dataset. A thread would draw
+            # from the random generators of the training step.
+            if run.ranks.is_main:
+                run.warn_once('prefetch', (
+                    'PrefetchHook does nothing, because the training loader has num_workers=0, and '
+                    'loading ahead could change the samples. Give the loader at least one worker.'))
+            return source
         self._prefetcher = Prefetcher(source, self.depth, self._copier)
         return self._prefetcher
 

@@ -65,7 +65,7 @@ def test_prefetched_batches_are_on_the_device_and_train_the_same(tmp_path, gpu):
         def after_train_iter(self, runner, data_batch=None, **_):
             toy.record('device', kind=(data_batch or runner.data_batch)['y'].device.type)
 
-    job = Job(tmp_path, device=gpu, hooks=[RESUME, PREFETCH], **SHORT)
+    job = Job(tmp_path, device=gpu, hooks=[RESUME, PREFETCH], workers=1, **SHORT)
     job.launch(at={5: 'SIGTERM'}, expect=75)
     job.launch(drive=on_gpu.with_hook(Looking))
     assert [event['kind'] for event in job.events('device')] == [gpu] * 7

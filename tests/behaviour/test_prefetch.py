@@ -22,13 +22,13 @@ def test_resume_stays_exact(tmp_path, loop, workers, persistent):
     first = job.launch(at={17: 'group SIGTERM'}, expect=75)
     assert job.status['iter'] == 17
     assert 'Traceback' not in first.log
-    assert ('although num_workers=0' in first.log) == (workers == 0)
+    assert first.log.count('PrefetchHook does nothing') == (workers == 0)
     job.launch()
     job.assert_same_as_uninterrupted(hooks=[RESUME], workers=0, persistent=False)
 
 
 def test_two_ranks_with_a_sampler_that_ends(tmp_path):
-    job = Job(tmp_path, loop='iter', sampler='finite', epochs=1, ranks=2, samples=40,
+    job = Job(tmp_path, loop='iter', sampler='finite', epochs=1, ranks=2, samples=40, workers=1,
               hooks=[RESUME, {**PREFETCH, 'depth': 7}])
     job.launch(at={7: 'SIGTERM'}, on_rank=1, expect=75)
     job.launch()
@@ -39,7 +39,8 @@ def test_sampler_is_drawn_in_the_training_thread(tmp_path, loop):
     def plant():
         toy.TellingItsThread = loading.TellingItsThread
 
-    job = Job(tmp_path, loop=loop, hooks=[RESUME, PREFETCH], sampler='TellingItsThread', epochs=2)
+    job = Job(tmp_path, loop=loop, hooks=[RESUME, PREFETCH], sampler='TellingItsThread', epochs=2,
+              workers=1)
     job.launch(before=plant)
     assert {draw['thread'] for draw in job.events('draw')} == {'MainThread'}
     job.assert_same_as_uninterrupted(hooks=[RESUME], sampler='DrawingLazily')
@@ -51,22 +52,53 @@ def test_alone_it_trains_what_stock_trains(tmp_path, loop):
     job.assert_same_as_uninterrupted(hooks=[])
 
 
+class Switchable(toy.Samples):
+    shift = 1.0
+
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        return {**sample, 'x': sample['x'] + self.shift}
+
+
+def test_a_loader_without_workers_sees_a_hooks_switch_at_once(tmp_path, loop, monkeypatch):
+    def switch(runner):
+        loading.training_loader(runner).dataset.shift = 0.0
+
+    monkeypatch.setattr(toy, 'Switchable', Switchable, raising=False)
+    job = Job(tmp_path, loop=loop, hooks=[PREFETCH], dataset='harness.toy.Switchable', epochs=1)
+    job.launch(at={5: switch})
+    job.assert_same_as_uninterrupted(hooks=[], at={5: switch})
+    assert job.result != job.uninterrupted(hooks=[]).result
+
+
+@pytest.mark.skipif(STACK != 'engine', reason='only MMEngine builds its loader from the config')
+def test_the_config_may_leave_out_num_workers(tmp_path, loop):
+    def leave_out(runner, train):
+        del runner._train_dataloader['num_workers']
+        train()
+
+    job = Job(tmp_path, loop=loop, hooks=[PREFETCH], epochs=1)
+    job.launch(drive=leave_out)
+    job.assert_same_as_uninterrupted(hooks=[])
+
+
 def test_iterable_dataset(tmp_path):
-    job = Job(tmp_path, hooks=[RESUME, PREFETCH], dataset='harness.toy.Stream', epochs=2)
+    job = Job(tmp_path, hooks=[RESUME, PREFETCH], dataset='harness.toy.Stream', epochs=2,
+              workers=1)
     job.launch(at={5: 'SIGTERM'}, expect=75)
     job.launch()
     assert [index for step in job.steps for index in step['indices']] == [*range(48)] * 2
 
 
 def test_depth_batches_arrive_during_a_step(tmp_path, loop):
-    job = Job(tmp_path, loop=loop, hooks=[{**PREFETCH, 'depth': 3}], epochs=1, validate=False)
+    job = Job(tmp_path, loop=loop, hooks=[{**PREFETCH, 'depth': 3}], epochs=1, validate=False,
+              workers=1)
 
     def announce(runner, train):
         loader = loading.training_loader(runner)
         loader.collate_fn = loading.announcing(loader.collate_fn)
         train()
-        toy.record('after', workers=loader.num_workers,
-                   threads=[thread.name for thread in threading.enumerate()])
+        toy.record('after', threads=[thread.name for thread in threading.enumerate()])
 
     def linger(runner):
         wait_for(lambda: len(job.events('arrival')) >= 2 + 3)
@@ -76,7 +108,6 @@ def test_depth_batches_arrive_during_a_step(tmp_path, loop):
     job.launch(drive=announce, at={2: linger})
     assert job.events('ahead')[0]['count'] == 3
     assert {arrival['thread'] for arrival in job.events('arrival')} == {'mm_trainhooks-prefetch'}
-    assert job.events('after')[0]['workers'] == 0
     if loop == 'epoch':
         assert 'mm_trainhooks-prefetch' not in job.events('after')[0]['threads']
 
@@ -94,7 +125,8 @@ def test_error_comes_at_its_own_batch_with_traceback_and_indices(tmp_path, loop)
         hook.on_setup = lambda run: (setup(run), run.listen(Witness()))
         train()
 
-    job = Job(tmp_path, loop=loop, hooks=[RESUME, PREFETCH], dataset='harness.loading.Broken')
+    job = Job(tmp_path, loop=loop, hooks=[RESUME, PREFETCH], dataset='harness.loading.Broken',
+              workers=1)
     log = job.launch(drive=witness, expect=1).log
     healthy = job.uninterrupted(hooks=[RESUME], dataset='harness.toy.Samples')
     failed = next(step for step in healthy.steps if 7 in step['indices'])
@@ -106,7 +138,7 @@ def test_error_comes_at_its_own_batch_with_traceback_and_indices(tmp_path, loop)
 @pytest.mark.parametrize('stop, code', [('SIGTERM', 75), ('cancel', 0)])
 def test_stop_does_not_wait_for_a_stalled_fetch(tmp_path, stop, code):
     job = Job(tmp_path, hooks=[RESUME, PREFETCH], dataset='harness.loading.Stalling',
-              validate=False)
+              validate=False, workers=1)
     launch = job.launch(at={1: lambda runner: wait_for(lambda: job.events('stalled')), 2: stop},
                         expect=code)
     assert job.status['iter'] == 2
@@ -117,7 +149,7 @@ def test_stop_does_not_wait_for_a_stalled_fetch(tmp_path, stop, code):
 @pytest.mark.slow
 def test_a_real_process_exits_cleanly_past_a_stalled_fetch(tmp_path):
     job = Job(tmp_path, hooks=[RESUME, PREFETCH], dataset='harness.loading.Stalling',
-              validate=False, at={2: 'SIGTERM'})
+              validate=False, workers=1, at={2: 'SIGTERM'})
     done = subprocess.run([sys.executable, *job.command()], stdout=subprocess.PIPE,
                           stderr=subprocess.STDOUT, text=True, start_new_session=True, timeout=300)
     assert done.returncode == 75 and 'Traceback' not in done.stdout, done.stdout[-3000:]
@@ -204,7 +236,7 @@ def test_batches_reach_the_step_on_the_gpu(tmp_path, loop):
         hook.on_setup = lambda run: (setup(run), vars(hook).update(run=run))
         train()
 
-    job = Job(tmp_path, loop=loop, hooks=[RESUME, PREFETCH], device='cuda')
+    job = Job(tmp_path, loop=loop, hooks=[RESUME, PREFETCH], device='cuda', workers=1)
     job.launch(drive=remember_run, at={3: check})
     assert job.events('device')[0]['kind'] == 'cuda'
     job.assert_same_as_uninterrupted(hooks=[RESUME])
