@@ -159,7 +159,7 @@ def test_the_waits_for_the_device_that_hooks_add_to_a_step(tmp_path, config):
     def waits(*hooks):
         """In steps 3 to 12, by the file that caused them."""
         job = Job(tmp_path / str(len(hooks)), device='gpu', hooks=list(hooks), config=config,
-                  **SHORT)
+                  workers=1, **SHORT)
         job.launch(at={2: lambda _: WAITS.clear(), 12: lambda _: toy.record('waits', by=WAITS)})
         return collections.Counter({file: count for file, count
                                     in job.events('waits')[0]['by'].items() if file != 'toy.py'})

@@ -6,6 +6,7 @@ import pytest
 
 from harness import Job, annotated, toy
 from mm_trainhooks.data.annotations import sharing
+from mm_trainhooks.hooks import ShareAnnotationsHook
 
 RESUME, SHARE = dict(type='AutoResumeHook'), dict(type='ShareAnnotationsHook')
 SHORT = dict(dataset='harness.annotated.Samples', epochs=1, validate=False)
@@ -13,7 +14,8 @@ PACKED = ['PackedList', 'PackedDict', 'SharedBytes']
 
 
 def assert_packed(job, rank=0):
-    seen = job.events('tables', rank)
+    # The samples that are loaded for measuring get stand-ins of their own.
+    seen = [each for each in job.events('tables', rank) if 'CountingList' not in each['kinds']]
     assert seen and all(each['kinds'] == PACKED and each['one'] for each in seen)
     return {tuple(block) for each in seen for block in each['blocks']}
 
@@ -38,13 +40,46 @@ def test_ranks_and_workers_have_one_copy_of_what_is_equal_and_keep_what_is_not(t
     assert 1 << 20 < size < 1.3 * (1 << 20)
 
 
-def test_edits_of_records_no_longer_spoil_a_resume(tmp_path):
-    job = Job(tmp_path, hooks=[RESUME, SHARE],
-              **{**SHORT, 'dataset': 'harness.annotated.EditsCanBus'})
-    job.launch(at={6: 'SIGTERM'}, expect=75)
+@pytest.mark.parametrize('workers', [0, 1])
+def test_a_datasets_edits_of_its_records_last(tmp_path, workers):
+    job = Job(tmp_path, hooks=[SHARE], workers=workers,
+              **{**SHORT, 'dataset': 'harness.annotated.EditsCanBus', 'epochs': 2})
     job.launch()
-    job.assert_same_as_uninterrupted()
+    job.assert_same_as_uninterrupted(hooks=[])
+    assert_packed(job)
+
+
+@pytest.mark.parametrize('start_method', ['fork', pytest.param('spawn', marks=pytest.mark.slow)])
+def test_a_hooks_edits_of_records_reach_the_workers_and_a_resume(tmp_path, start_method):
+    relabel = dict(type='Relabel')
+    job = Job(tmp_path, hooks=[RESUME, SHARE, relabel], workers=1, samples=16,
+              **{**SHORT, 'epochs': 3})
+    job.launch(at={10: 'SIGTERM'}, expect=75, start_method=start_method)
+    job.launch()
+    job.assert_same_as_uninterrupted(hooks=[RESUME, relabel])
     assert job.result != job.uninterrupted(hooks=[RESUME]).result
+    assert_packed(job)
+
+
+def test_a_table_that_samples_read_by_the_thousand_stays_and_is_named(tmp_path):
+    job = Job(tmp_path, hooks=[SHARE], **{**SHORT, 'dataset': 'harness.annotated.Map'})
+    assert 'as they are: Map.nodes is read 2,000 times for each sample' in job.launch().log
+    assert job.events('map')[-1]['kind'] == 'list'
+    job.assert_same_as_uninterrupted(hooks=[])
+    assert_packed(job)
+
+
+def test_exclude(tmp_path):
+    job = Job(tmp_path, hooks=[{**SHARE, 'exclude': 'samples.also_infos, Samples.nope'}], **SHORT)
+    log = job.launch().log
+    assert 'leaves out Samples.data_infos, as' in log and 'no table for Samples.nope in' in log
+    assert job.events('tables')[-1]['kinds'] == ['list', *PACKED[1:]]
+
+
+@pytest.mark.parametrize('exclude', [3, [None], True, {'a': 1}])
+def test_bad_exclude(exclude):
+    with pytest.raises(ValueError, match='exclude=.* is not a string'):
+        ShareAnnotationsHook(exclude)
 
 
 def test_what_cannot_be_packed_stays_and_is_named(tmp_path):

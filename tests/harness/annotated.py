@@ -72,6 +72,20 @@ class EditsCanBus(Samples):
         return sample
 
 
+class Map(Samples):
+    """Each sample looks up every node of a map, as online map datasets do."""
+
+    def __init__(self, size, training=True):
+        super().__init__(size, training)
+        self.nodes = [dict(x=row / 4000) for row in range(2000)]
+
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        sample['x'] += max(node['x'] for node in self.nodes)
+        toy.record('map', kind=type(self.nodes).__name__)
+        return sample
+
+
 class ManyClasses(Samples):
     """Has its classes where each stack's datasets have them."""
 
@@ -112,6 +126,14 @@ class NewDataset(Hook):
     def before_train_epoch(self, runner):
         if runner.epoch == 1:
             vars(loader_of(runner))['dataset'] = Samples(len(loader_of(runner).dataset))
+
+
+@hook
+class Relabel(Hook):
+    def before_train_epoch(self, runner):
+        if runner.epoch == 1:
+            for info in loader_of(runner).dataset.data_infos:
+                info['can_bus'] *= -1
 
 
 @hook

@@ -81,11 +81,11 @@ def test_reads_and_edits_of_the_table_itself(plain, reads, edits):
         assert copy.deepcopy(edit)(ours) == copy.deepcopy(edit)(theirs)
         for read in (*READS, *reads):
             assert outcome(read, ours) == outcome(read, theirs)
-        assert ours.edits == (edit is not len) or edit is SHUFFLE
+        assert ours.edits == (edit is not len)
     assert table == plain
 
 
-def test_records_come_back_as_they_were_and_fresh():
+def test_records_come_back_as_they_were():
     cloud = np.arange(12, dtype='float32').reshape(3, 4)
     record = dict(
         arrays=[cloud, cloud.T, cloud[:, ::2], cloud[:0], cloud.astype('>f8'), cloud > 3,
@@ -94,7 +94,7 @@ def test_records_come_back_as_they_were_and_fresh():
         scalars=[np.float32(0.1), np.float64(0.1), np.uint64(2**63), np.bool_(True), np.str_('a'),
                  np.float16(0.1), None, b'', 1j],
         others=(Path('a'), datetime.date(2020, 1, 1), {1}, OrderedDict(a=1)))
-    holder = SimpleNamespace(table=[copy.copy(record) for _ in range(COUNT)])
+    holder = SimpleNamespace(table=[pickle.loads(pickle.dumps(record, 5)) for _ in range(COUNT)])
     sharing.share([holder], Ranks())
     table = holder.table
     got = table[7]
@@ -102,7 +102,7 @@ def test_records_come_back_as_they_were_and_fresh():
     assert got['others'] == record['others']
     assert list(map(type, got['scalars'])) == list(map(type, record['scalars']))
     got['arrays'][0] += 1
-    assert (table[7]['arrays'][0] == cloud).all()
+    assert (table[7]['arrays'][0] == cloud + 1).all() and (table[8]['arrays'][0] == cloud).all()
 
 
 def test_edits_of_a_deep_copy_last_and_stay_in_it():
@@ -123,7 +123,7 @@ def test_indexes_of_a_list_hold_no_second_copy():
                           dataset={'annotations': annotations})
     assert len(result.shared) == 3 and result.node_bytes < 1.1 * alone
     assert coco.anns[9] == annotations[9] and coco.by_image == by_image
-    assert coco.by_image['none'] == [] and 'none' not in coco.by_image
+    assert coco.by_image['none'] == [] and list(coco.by_image)[-1] == 'none'
 
 
 def test_tables_of_tables_and_of_datasets_are_packed_one_level_down():

@@ -17,7 +17,6 @@ def held_elsewhere(tables: list[Found]) -> list[Found]:
     doubtful = [found for found in tables if not found.problem and _unexplained(found) > 0]
     if not doubtful:
         return []
-    gc.collect()  # the holder may be garbage
     ours = _in_our_closures()
     return [found for found in doubtful if _unexplained(found) > ours[id(found.table)]]
 

@@ -1,136 +1,155 @@
-"""Turns a list or a dict into the bytes that `tables.py` reads."""
+"""Turns lists and dicts into the bytes that `tables.py` reads."""
 from __future__ import annotations
 
 import array
-import dataclasses
-import datetime
-import enum
 import hashlib
 import io
 import numbers
-import pickle
-import types
-from collections import OrderedDict, defaultdict
-from pathlib import PurePath
-from typing import Any, Iterable, Sequence
+from collections import defaultdict
+from typing import Any, Iterable, Iterator
 
 import numpy as np
 
 from . import tables
-from .tables import WORD, Block, Column
-
-_PROTOCOL = 5
-# Beyond Python's own: what a copy is as good as. Any other object may keep a cache or a handle.
-_VALUES = (np.generic, np.dtype, complex, range, PurePath, enum.Enum, datetime.date,
-           datetime.timedelta, types.SimpleNamespace, OrderedDict, defaultdict, tuple,
-           type, types.FunctionType, types.BuiltinFunctionType)
-
-
-class UnpackableError(Exception):
-    """Says why, after the table's name."""
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        # numpy's own pickles take three times as long to read, mostly for their dtype.
-        if type(value) is np.ndarray:
-            if value.dtype.kind in 'biufU' and value.flags.c_contiguous and value.nbytes:
-                return np.ndarray, (value.shape, value.dtype.str, bytearray(value.tobytes()))
-        elif isinstance(value, (np.integer, np.float32, np.float64)) and value.dtype.kind != 'm':
-            return type(value), (value.item(),)
-        elif not (isinstance(value, _VALUES) or dataclasses.is_dataclass(value)
-                  or type(value) is pickle.PickleBuffer):
-            raise UnpackableError(f'holds a {type(value).__name__}')
-        return NotImplemented
-
-
-def write_column(file: io.BytesIO, records: Iterable[Any], count: int) -> None:
-    start = file.tell()
-    first = file.seek(start + (count + 1) * WORD)
-    offsets, pickler = array.array('q', [0]), _Pickler(file, _PROTOCOL)
-    try:
-        for record in records:
-            pickler.dump(record)
-            pickler.clear_memo()
-            offsets.append(file.tell() - first)
-    except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
-        raise UnpackableError(f'cannot be pickled: {error}') from None
-    file.write(bytes(-file.tell() % WORD))
-    file.seek(start)
-    file.write(offsets)
-    file.seek(0, io.SEEK_END)
-
-
-def pickled_size(records: Sequence[Any]) -> int:
-    file = io.BytesIO()
-    write_column(file, records, len(records))
-    return file.tell()
+from .columns import WORD, Block, Column
+from .holders import held_parts, is_constant, other_holders
+from .loans import IndexLoans, Loans
+from .pickling import Pins, UnpackableError, encode
 
 
 def records_of(table: Any) -> Any:
     return table.values() if isinstance(table, dict) else table
 
 
-def _as_rows(table: Any, source: list[Any]) -> list[Any] | None:
-    """Each record as its row in `source`, or as a list of rows, if all of them are there."""
-    rows = {id(record): row for row, record in enumerate(source)}
-    try:
-        return [rows[id(record)] if id(record) in rows or type(record) is not list
-                else [rows[id(item)] for item in record] for record in records_of(table)]
-    except KeyError:
-        return None
+def pack(candidates: list[Any]) -> tuple[list[list[Parcel]], dict[int, str]]:
+    """Returns families, and by id why a table is in none.
+
+    A family is a table, followed by the indexes of its records, such as pycocotools'. They are
+    shared together or not at all, since all of them must give the same object for a record.
+    """
+    problems: dict[int, str] = {}
+    kin: dict[int, tuple[Any, list[tuple[Any, list[Any]]]]] = {}  # each source, with its indexes
+    for table in sorted(candidates, key=_sources_first):
+        if isinstance(table, dict) and not all(
+                issubclass(kind, (str, numbers.Integral)) for kind in set(map(type, table))):
+            problems[id(table)] = 'has keys that are neither text nor whole numbers'
+            continue
+        source, rows = _find_source(table, [source for source, _ in kin.values()])
+        if source is None:
+            kin[id(table)] = table, []
+        else:
+            kin[id(source)][1].append((table, rows))
+    families = []
+    for source, indexes in kin.values():
+        try:
+            families.append(_family(source, indexes))
+        except UnpackableError as error:
+            problems.update(dict.fromkeys([id(source), *(id(index) for index, _ in indexes)],
+                                          str(error)))
+    return families, problems
+
+
+def _sources_first(table: Any) -> tuple[int, int, int]:
+    """A dict may be an index of a list, and so may a list of some of its records."""
+    if type(table) is list:
+        return 0, -len(set(map(id, table))), len(table)
+    return int(isinstance(table, dict)), 0, 0
+
+
+def _find_source(table: Any, earlier: list[Any]) -> tuple[Any, list[Any]]:
+    """Returns the list that has all records of `table`, and each as its row or a list of rows."""
+    first = next((record for record in records_of(table)
+                  if type(record) is not list or record), None)
+    first = first[0] if type(first) is list else first
+    for source in earlier if type(first) is dict else ():
+        if type(source) is list and id(first) in map(id, source):
+            rows = {id(record): row for row, record in enumerate(source) if type(record) is dict}
+            try:
+                return source, [[rows[id(item)] for item in record] if type(record) is list
+                                else rows[id(record)] for record in records_of(table)]
+            except KeyError:
+                continue
+    return None, []
+
+
+def _family(source: Any, indexes: list[tuple[Any, list[Any]]]) -> list[Parcel]:
+    if isinstance(source, np.ndarray):
+        return [Parcel(source, source.data)]
+    holders = other_holders(records_of(source))
+    held_lists = []
+    for index, entries in indexes:
+        held_lists.append([type(entry) is list and others > 0
+                           for entry, others in zip(entries, other_holders(records_of(index)))])
+        for entry, held in zip(entries, held_lists[-1]):
+            for row in () if held else entry if type(entry) is list else (entry,):
+                holders[row] -= 1  # this holder is packed too
+    lent = _pick(source, holders)
+    if len(lent) > len(source) // 2:
+        raise UnpackableError('has records that are also held elsewhere')
+    pins = Pins()
+    first = Parcel(source, _content(source, _pickles(source, pins)), pins, lent)
+    return [first, *(Parcel(index, _content(index, map(encode, entries)), None, _pick(index, held),
+                            first) for (index, entries), held in zip(indexes, held_lists))]
+
+
+def _pick(table: Any, held: Iterable[int]) -> dict[int, Any]:
+    return {row: record for row, (record, others) in enumerate(zip(records_of(table), held))
+            if others > 0 and not is_constant(record)}
+
+
+def _pickles(table: Any, pins: Pins) -> Iterator[bytes]:
+    for record in records_of(table):
+        parts = held_parts(record)
+        pins.add(parts)
+        yield encode(record, pins if parts else None)
+
+
+def _content(table: Any, pickles: Iterable[bytes]) -> memoryview:
+    file = io.BytesIO()
+    _write_column(file, pickles, len(table))
+    if isinstance(table, dict):
+        _write_column(file, map(encode, table), len(table))
+        hashes = np.fromiter(map(tables.stable_hash, table), np.int64, len(table))
+        order = hashes.argsort(kind='stable')
+        file.write(hashes[order].data)
+        file.write(order.astype(np.int64).data)
+    return file.getbuffer()
+
+
+def _write_column(file: io.BytesIO, pickles: Iterable[bytes], count: int) -> None:
+    start, offsets = file.tell(), array.array('q', [0])
+    file.seek(start + (count + 1) * WORD)
+    for content in pickles:
+        offsets.append(offsets[-1] + file.write(content))
+    file.write(bytes(-file.tell() % WORD))
+    file.seek(start)
+    file.write(offsets)
+    file.seek(0, io.SEEK_END)
+
+
+def empty_like(table: Any) -> Any:
+    return defaultdict(table.default_factory) if type(table) is defaultdict else type(table)()
 
 
 class Parcel:
-    """One table, packed in this process's own memory.
+    """One table, packed in this process's own memory. An index holds only rows of its `source`."""
 
-    An index of the records of a list among `earlier`, such as pycocotools', holds only their rows.
-    """
-
-    def __init__(self, table: Any, earlier: Sequence[Parcel] = ()) -> None:
-        self.table = table
-        self.source: Parcel | None = None
-        self.content = table.data if isinstance(table, np.ndarray) else self._pack(earlier)
-        self.digest = hashlib.blake2b(self.content, digest_size=16).digest()
-
-    def _pack(self, earlier: Sequence[Parcel]) -> memoryview:
-        table, file = self.table, io.BytesIO()
-        if isinstance(table, dict) and not all(
-                issubclass(kind, (str, numbers.Integral)) for kind in set(map(type, table))):
-            raise UnpackableError('has keys that are neither text nor whole numbers')
-        write_column(file, self._entries(earlier), len(table))
-        if isinstance(table, dict):
-            write_column(file, table, len(table))
-            hashes = np.fromiter(map(tables.stable_hash, table), np.int64, len(table))
-            order = hashes.argsort(kind='stable')
-            file.write(hashes[order].data)
-            file.write(order.astype(np.int64).data)
-        return file.getbuffer()
-
-    def _entries(self, earlier: Sequence[Parcel]) -> Iterable[Any]:
-        first = next((record for record in records_of(self.table)
-                      if type(record) is not list or record), None)
-        first = first[0] if type(first) is list else first
-        for parcel in earlier if type(first) is dict else ():
-            if type(parcel.table) is list and id(first) in map(id, parcel.table):
-                rows = _as_rows(self.table, parcel.table)
-                if rows is not None:
-                    self.source = parcel
-                    return rows
-        return records_of(self.table)
-
-    def _column(self, block: Block, starts: dict[bytes, int]) -> Column:
-        return Column(block, starts[self.digest], len(self.table),
-                      self.source._column(block, starts) if self.source else None)
-
-    def is_in(self, starts: dict[bytes, int]) -> bool:
-        return self.digest in starts and (self.source is None or self.source.is_in(starts))
+    def __init__(self, table: Any, content: memoryview, pins: Pins | None = None,
+                 lent: dict[int, Any] | None = None, source: Parcel | None = None) -> None:
+        self.table, self.content = table, content
+        self.digest = hashlib.blake2b(content, digest_size=16).digest()
+        self._pins, self._lent, self._source = pins, lent, source
 
     def stand_in(self, block: Block, starts: dict[bytes, int]) -> Any:
-        """`starts` says where in the block each digest's content lies."""
+        """`starts` says where in the block each digest's content lies. A source must come first."""
         table = self.table
         if isinstance(table, np.ndarray):
             return tables.shared_bytes(block, starts[self.digest], len(table))
-        empty = defaultdict(table.default_factory) if type(table) is defaultdict else type(table)()
+        column = Column(block, starts[self.digest], len(table))
+        if self._source is None:
+            self._loans = Loans(column, self._pins, self._lent)
+        else:
+            self._loans = index = IndexLoans(column, None, self._lent)
+            index.source = self._source._loans
         kind = tables.PackedDict if isinstance(table, dict) else tables.PackedList
-        return kind(self._column(block, starts), empty)
+        return kind(self._loans, empty_like(table))

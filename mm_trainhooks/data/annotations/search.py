@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType
@@ -11,7 +12,8 @@ import numpy as np
 
 from ...base import known_classes as known
 from ...base.patching import class_names
-from .packing import UnpackableError, pickled_size, records_of
+from .packing import records_of
+from .pickling import UnpackableError, encode
 from .tables import Packed
 
 LEAST_RECORDS = 256
@@ -37,6 +39,24 @@ class Found:
     table: Any
     holders: list[tuple[Any, Any]] = field(default_factory=list)  # a container, and a key of it
     problem: str | None = None  # why it has to stay as it is
+    names: list[str] = field(default_factory=list)  # one for each holder
+
+    def is_named_by(self, text: str) -> bool:
+        """Whether `text` is a name of the table or of what holds it, or the end of such a name."""
+        return any(_words(text) in _words(name) for name in self.names)
+
+    def replace_with(self, stand_in: Any) -> None:
+        for holder, key in self.holders:
+            # Not the holder's own method, which in a config would convert the value.
+            (dict if isinstance(holder, dict) else list).__setitem__(holder, key, stand_in)
+
+
+def _words(name: str) -> str:
+    return '.'.join(['', *re.findall(r"""[^.\[\]'"\s]+""", name.lower()), ''])
+
+
+def some_records(table: Any) -> list[Any]:
+    return list(itertools.islice(records_of(table), 0, None, len(table) // _SAMPLE or 1))
 
 
 def _is_large(value: Any) -> bool:
@@ -52,7 +72,7 @@ def _is_heavy(value: Any) -> bool:
             or any(map(_is_large, value[0].values()))):
         return False
     try:
-        return pickled_size(value[:1]) * len(value) >= _HEAVY_BYTES
+        return len(encode(value[0])) * len(value) >= _HEAVY_BYTES
     except UnpackableError:
         return False
 
@@ -62,9 +82,9 @@ def _is_packed_whole(found: Found) -> bool:
     table = found.table
     if isinstance(table, np.ndarray):
         return True
-    sample = list(itertools.islice(records_of(table), 0, None, len(table) // _SAMPLE or 1))
+    sample = some_records(table)
     try:
-        apart, together = pickled_size(sample), pickled_size([sample])
+        apart, together = sum(len(encode(each)) for each in sample), len(encode(sample))
     except UnpackableError as error:
         found.problem = str(error)
         return False
@@ -108,6 +128,7 @@ def find(datasets: Iterable[Any]) -> list[Found]:
                     queue.append((value, name))
             if id(value) in tables:
                 tables[id(value)].holders.append((holder, key))
+                tables[id(value)].names.append(name)
                 if isinstance(holder, tuple):
                     tables[id(value)].problem = 'is held by a tuple'
     return list(tables.values())

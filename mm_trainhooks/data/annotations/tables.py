@@ -1,45 +1,29 @@
 """Stand-ins for a list, a dict and an array of bytes, whose contents lie in shared memory.
 
-A table is a column of pickles: their offsets, then the pickles. A dict has one for its values, one
-for its keys, and then the keys' sorted hashes with the row of each. No part of it is a
-Python object, whose reference count would make a reading process copy the page.
+A list is one column. A dict has one for its values, one for its keys, and then the keys' sorted
+hashes with the row of each.
 """
 from __future__ import annotations
 
 import bisect
 import copy
+import itertools
 import mmap
 import operator
 import os
 import pickle
-import weakref
 import zlib
 from collections import abc
-from multiprocessing import context, reduction
+from multiprocessing import context
 from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
 
-WORD = 8
+from .columns import Block, Column
+from .loans import Loans
+from .pickling import signature
 
-
-class Block:
-    """Owns its descriptor, which is closed with the last table: datasets outlive a run."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor).atexit = False
-        self._memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
-
-    def words(self, start: int, count: int) -> Any:
-        return self._memory[start:start + count * WORD].cast('q')
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (reduction.DupFd(self.descriptor),)
-
-
-def _arrive(handle: Any) -> Block:
-    return Block(handle.detach())
+_COMPARED_BYTES = 1 << 24
 
 
 def _starting_a_worker() -> bool:
@@ -52,36 +36,6 @@ def stable_hash(key: Any) -> int:
     return zlib.crc32(key.encode('utf-8', 'surrogatepass')) if isinstance(key, str) else hash(key)
 
 
-class Column:
-    """With a `source`, its entries are rows of that column, or lists of them."""
-
-    def __init__(self, block: Block, start: int, count: int, source: Column | None = None) -> None:
-        self.block, self.start, self.count, self._source = block, start, count, source
-        self._offsets = block.words(start, count + 1)
-        self._first = start + (count + 1) * WORD
-
-    @property
-    def end(self) -> int:
-        end = self._first + self._offsets[self.count]
-        return end + -end % WORD
-
-    def read(self, row: int) -> Any:
-        # Not through the mapping, whose pages would swell each worker's size as `top` shows it.
-        offset = self._offsets[row]
-        value = pickle.loads(os.pread(self.block.descriptor, self._offsets[row + 1] - offset,
-                                      self._first + offset))
-        if self._source is None:
-            return value
-        read = self._source.read
-        return read(value) if type(value) is int else list(map(read, value))
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.read, range(self.count))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Column, (self.block, self.start, self.count, self._source)
-
-
 class Packed:
     """Passes for its kind with `isinstance`. It is no subclass, which C code would find empty.
 
@@ -90,14 +44,28 @@ class Packed:
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         """Code that rebuilds a container as `type(table)(items)` gets a plain one."""
-        if args and type(args[0]) is Column:
+        if args and isinstance(args[0], Loans):
             return super().__new__(cls)
         return (dict if issubclass(cls, abc.Mapping) else list)(*args, **kwargs)
 
-    def __init__(self, rows: Column, empty: Any) -> None:
+    def __init__(self, rows: Loans, empty: Any) -> None:
         self._rows, self._empty = rows, empty
         self._own: Any = None
-        self.edits = 0  # so that a resume can tell that a hook has changed the table
+        self._added = empty.copy()  # what a defaultdict has made for missing keys
+        self._edits = 0
+        self._last_seen: Any = (0, None)
+
+    @property
+    def edits(self) -> int:
+        """Differs from its last value if the table, or anything in a record, has changed since.
+
+        This looks at all records that are in use, so it is too slow for every step.
+        """
+        seen = signature(self._own) if self._own is not None else (
+            self._rows.count_edits(), signature(self._added) if self._added else None)
+        self._edits += seen != self._last_seen
+        self._last_seen = seen
+        return self._edits
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -111,11 +79,10 @@ class Packed:
 
     def _editable(self) -> Any:
         self._own = self._plain()
-        self.edits += 1
         return self._own
 
     def __len__(self) -> int:
-        return self._rows.count if self._own is None else len(self._own)
+        return self._rows.count + len(self._added) if self._own is None else len(self._own)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._editable()[key] = value
@@ -136,17 +103,21 @@ class Packed:
         return f'<shared {self.__class__.__name__} of {len(self):,} records>'
 
     def copy(self) -> Any:
-        return type(self)(self._rows, self._empty) if self._own is None else self._own.copy()
+        if self._own is not None:
+            return self._own.copy()
+        twin = type(self)(self._rows, self._empty)
+        twin._added = self._added.copy()
+        return twin
 
     __copy__ = copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """An ordinary table, since a deep copy is made to have its records edited."""
-        return self._unpack() if self._own is None else copy.deepcopy(self._own, memo)
+        return copy.deepcopy(self._plain(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if self._own is None and _starting_a_worker():
-            return type(self), (self._rows, self._empty)
+            return type(self), (self._rows, self._empty), {'_added': self._added}
         return copy.copy, (self._plain(),)
 
 
@@ -176,7 +147,10 @@ class PackedList(Packed, abc.Sequence):  # type: ignore[type-arg]
         return self._rows.read(rows) if type(rows) is int else list(map(self._rows.read, rows))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._rows if self._own is None else self._own)
+        row = 0
+        while row < len(self):  # as a list does, since the loop may edit the table
+            yield self[row]
+            row += 1
 
 
 def _backwards(items: Any) -> Iterator[Any]:
@@ -194,21 +168,26 @@ class PackedDict(Packed, abc.Mapping):  # type: ignore[type-arg]
     keys, values, items = _view(abc.KeysView), _view(abc.ValuesView), _view(abc.ItemsView)
     __reversed__ = _backwards
 
-    def __init__(self, rows: Column, empty: Any) -> None:
+    def __init__(self, rows: Loans, empty: Any) -> None:
         super().__init__(rows, empty)
-        self._keys = Column(rows.block, rows.end, rows.count)
-        self._hashes = rows.block.words(self._keys.end, 2 * rows.count)
+        block = rows.column.block
+        self._keys = Column(block, rows.column.end, rows.count)
+        self._hashes = block.words(self._keys.end, 2 * rows.count)
+
+    def _packed_keys(self) -> Iterator[Any]:
+        return map(pickle.loads, map(self._keys.read, range(self._keys.count)))
 
     def _unpack(self) -> Any:
         plain = self._empty.copy()
-        plain.update(zip(self._keys, self._rows))
+        plain.update(zip(self._packed_keys(), self._rows))
+        plain.update(self._added)
         return plain
 
     def _row(self, key: Any) -> int | None:
         hashes, count, wanted = self._hashes, self._rows.count, stable_hash(key)
         place = bisect.bisect_left(hashes, wanted, 0, count)
         while place < count and hashes[place] == wanted:
-            if self._keys.read(hashes[count + place]) == key:
+            if pickle.loads(self._keys.read(hashes[count + place])) == key:
                 return hashes[count + place]
             place += 1
         return None
@@ -217,20 +196,23 @@ class PackedDict(Packed, abc.Mapping):  # type: ignore[type-arg]
         if self._own is not None:
             return self._own[key]
         row = self._row(key)
-        # An empty one knows what to do about a missing key: raise, or make a default.
-        return self._empty.copy()[key] if row is None else self._rows.read(row)
+        return self._added[key] if row is None else self._rows.read(row)
 
     def __contains__(self, key: Any) -> bool:
-        return self._row(key) is not None if self._own is None else key in self._own
+        if self._own is not None:
+            return key in self._own
+        return self._row(key) is not None or key in self._added
 
     def get(self, key: Any, default: Any = None) -> Any:
         if self._own is not None:
             return self._own.get(key, default)
         row = self._row(key)
-        return default if row is None else self._rows.read(row)
+        return self._added.get(key, default) if row is None else self._rows.read(row)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._keys if self._own is None else self._own)
+        if self._own is not None:
+            return iter(self._own)
+        return itertools.chain(self._packed_keys(), self._added)
 
 
 class _Place(NamedTuple):
@@ -245,9 +227,17 @@ class SharedBytes(np.ndarray):
     _place: _Place | None = None  # which a slice or a copy does not inherit
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self._place is not None and _starting_a_worker():
+        if self._place is not None and _starting_a_worker() and _is_at(self, self._place):
             return shared_bytes, tuple(self._place)
         return np.asarray(self).__reduce_ex__(protocol)
+
+
+def _is_at(array: SharedBytes, place: _Place) -> bool:
+    """Whether the block still has its contents. An edit reaches only this process's pages."""
+    pieces = ((at, array[at:at + _COMPARED_BYTES].tobytes())
+              for at in range(0, place.size, _COMPARED_BYTES))
+    return all(piece == os.pread(place.block.descriptor, len(piece), place.start + at)
+               for at, piece in pieces)
 
 
 def shared_bytes(block: Block, start: int, size: int) -> SharedBytes:

@@ -14,10 +14,9 @@ from typing import Any, Callable, Iterator
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ...base import forking
+from ...base import descriptors, forking
 from ...data import pipelines
 from ...run import UnsupportedError
-from . import descriptors
 
 REST = 'dataset, outside the transforms'
 _USUAL_SAMPLES = 64
