@@ -1,6 +1,7 @@
 """An edit of a shared record does what it does in an ordinary table."""
 import copy
 import dataclasses
+import gc
 import multiprocessing
 import os
 import pickle
@@ -33,10 +34,19 @@ def dataset():
                   grid=np.zeros((2, 3), order='F'), pair=([], 1), pose=Pose([0]),
                   calibration=calibrations[row % 2], labels=labels[row], size=(1, 2))
              for row in range(COUNT)]
+    for info in infos[::2]:  # records of only dicts, lists and arrays are checked in another way
+        info.update(grid=np.zeros((2, 3)), pair=[[], 1], pose={'angles': [0]})
     return SimpleNamespace(
         infos=infos, by_id={each['id']: each for each in infos}, kept=infos[10:],
         groups=defaultdict(list, {row: infos[row:row + 2] for row in range(COUNT)}),
         labels=labels, held=[infos[5], infos[6]['cams']])
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    gc.freeze()  # sharing collects garbage, which takes long with all of torch in memory
+    yield
+    gc.unfreeze()
 
 
 def shared():
@@ -64,9 +74,13 @@ def edit(part, number):
         part += number
 
 
+def fields(pose):
+    return getattr(pose, '__dict__', pose)
+
+
 PARTS = [lambda r: r, lambda r: r['cams'], lambda r: r['cams']['front']['tags'], lambda r: r['box'],
          lambda r: r['box'][1:][1:], lambda r: torch.from_numpy(r['box']), lambda r: r['grid'][0],
-         lambda r: r['pair'][0], lambda r: r['pose'].angles, lambda r: vars(r['pose']),
+         lambda r: r['pair'][0], lambda r: fields(r['pose'])['angles'], lambda r: fields(r['pose']),
          lambda r: r['calibration'], lambda r: r['labels']]
 
 
@@ -98,20 +112,33 @@ def test_any_edits_give_what_ordinary_tables_give(seed):
     assert plain(ours) == plain(theirs)
 
 
-@pytest.mark.parametrize('own', [False, True])
+@pytest.mark.parametrize('row, own', [(7, False), (8, False), (8, True)])
 @pytest.mark.parametrize('part_of', PARTS)
-def test_edits_counts_each_change_and_no_read(part_of, own):
+def test_edits_counts_each_change_and_no_read(part_of, row, own):
     data = shared()
     if own:
         data.infos.append(dict(lock=threading.Lock()))
     counts = [(data.infos.edits, data.by_id.edits)]
-    part = part_of(data.infos[7])
+    part = part_of(data.infos[row])
     for number in (1, 2):
         assert sum(each['id'] for each in data.by_id.values()) and data.groups[3]
         assert (data.infos.edits, data.by_id.edits) == counts[-1]
         edit(part, number)
         counts.append((data.infos.edits, data.by_id.edits))
         assert all(now != before for now, before in zip(counts[-1], counts[-2]))
+
+
+@pytest.mark.parametrize('row', [7, 8])
+@pytest.mark.parametrize('part_of', PARTS)
+def test_a_part_that_is_held_for_long_is_still_the_records(part_of, row):
+    ours, theirs = shared(), dataset()
+    for data in (ours, theirs):
+        part = part_of(data.infos[row])
+        loans.take_back_all()
+        edit(part, 1)
+        del part
+        loans.take_back_all()
+    assert plain(ours.infos[row]) == plain(theirs.infos[row])
 
 
 def test_records_that_nobody_holds_are_let_go_edited_or_not():

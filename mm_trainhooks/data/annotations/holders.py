@@ -42,11 +42,10 @@ def is_constant(value: Any) -> bool:
     return all(map(is_constant, value)) if type(value) is tuple else not EDITABLE[type(value)]
 
 
-def held_parts(record: Any) -> list[Any]:
-    """Returns the outermost parts that can be edited, and that are not this record's alone."""
-    if _is_open(record):
-        return [record]
-    held, level = [], [record]
+def held_parts(records: list[Any]) -> list[Any]:
+    """Returns the outermost parts that can be edited, and that are not one record's alone."""
+    held = list(filter(_is_open, records))
+    level = records
     while level:
         parts = [part for part in gc.get_referents(*level) if EDITABLE[type(part)]]
         level = []

@@ -17,8 +17,10 @@ from typing import Any, Iterator
 from .columns import Column
 from .holders import EDITABLE, held_parts, other_holders
 from .pickling import Pins, UnpackableError, encode, signature
+from .snapshots import Snapshot
 
 _LEAST_LOANS = 32  # before any are taken back
+_MOST_SNAPSHOTS = 256  # a hook may hold all records, and each snapshot takes as much memory again
 _ALL: weakref.WeakSet[Loans] = weakref.WeakSet()
 _LOCK = threading.RLock()  # a dataset may read with several threads
 os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release,
@@ -38,6 +40,7 @@ class Loans:
         self.column, self.count = column, column.count
         self._pins = pins or Pins()
         self._lent = lent or {}
+        self._snapshots: dict[int, Snapshot] = {}  # of lent records in which no edit was seen
         self._edited: dict[int, bytes] = {}
         self._signatures: dict[int | None, Any] = {}  # of what has no pickle: rows, and the pins
         self._edits = 0
@@ -46,7 +49,7 @@ class Loans:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a spawned worker. The state comes last, since a record may lead back to its table."""
-        return type(self), (self.column,), vars(self)
+        return type(self), (self.column,), {**vars(self), '_snapshots': {}}
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.read, range(self.count))
@@ -60,6 +63,9 @@ class Loans:
                     if len(self._lent) >= self._due:
                         self.take_back()
                     self._lent[row] = record
+                    snapshot = len(self._snapshots) < _MOST_SNAPSHOTS and self._snapshot(record)
+                    if snapshot:
+                        self._snapshots[row] = snapshot
             return record
 
     def count_edits(self) -> int:
@@ -75,8 +81,9 @@ class Loans:
         with _LOCK:
             lent, self._due = self._lent, math.inf  # looking at a record may read this table
             try:
+                self._drop_the_unchanged()
                 for row, others in zip(list(lent), other_holders(lent.values())):
-                    if others and not look_at_all:
+                    if row in self._snapshots or (others and not look_at_all):
                         continue
                     parts = self._held_parts(lent[row])
                     free = not others and all(id(part) in self._pins.numbers for part in parts)
@@ -84,6 +91,13 @@ class Loans:
                         del lent[row]
             finally:
                 self._due = max(_LEAST_LOANS, 2 * len(lent))
+
+    def _drop_the_unchanged(self) -> None:
+        for row in list(self._snapshots):
+            if not self._snapshots[row].is_unchanged():
+                del self._snapshots[row]
+            elif not self._snapshots[row].is_held():
+                del self._snapshots[row], self._lent[row]
 
     def _store(self, row: int, has_pins: bool) -> bool:
         """Notes any edit of a lent record. Returns whether its pickle can now stand in for it."""
@@ -115,7 +129,10 @@ class Loans:
         return EDITABLE[type(record)]
 
     def _held_parts(self, record: Any) -> list[Any]:
-        return held_parts(record)
+        return held_parts([record])
+
+    def _snapshot(self, record: Any) -> Snapshot | None:
+        return Snapshot.of(record, self._pins.numbers)
 
 
 class IndexLoans(Loans):
@@ -140,3 +157,6 @@ class IndexLoans(Loans):
 
     def _held_parts(self, record: Any) -> list[Any]:
         return []  # `source` looks after them
+
+    def _snapshot(self, record: Any) -> None:
+        return None

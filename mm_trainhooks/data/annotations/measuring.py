@@ -20,10 +20,10 @@ from torch.utils.data import IterableDataset
 
 from ...base import throwaway, units
 from .. import stock_samplers
-from .holders import held_parts
 from .packing import empty_like
 from .pickling import encode
 from .search import Found, some_records
+from .snapshots import Snapshot
 from .tables import PackedDict, PackedList
 
 _LEAST_SAMPLES, _MOST_SAMPLES = 4, 32
@@ -118,13 +118,15 @@ def _spare_the_costliest(tables: list[Found], samples: list[_Sample]) -> None:
 
 
 def _seconds_a_read(table: Any) -> float:
-    records, quickest = some_records(table), math.inf
+    pickles, quickest = list(map(encode, some_records(table))), math.inf
     for _ in range(3):
         began = time.perf_counter()
-        for record in records:
-            held_parts(pickle.loads(encode(record)))
+        for record in map(pickle.loads, pickles):
+            snapshot = Snapshot.of(record, ())
+            if snapshot is None or not snapshot.is_unchanged():
+                encode(record)
         quickest = min(quickest, time.perf_counter() - began)
-    return _LOOKUP_SECONDS + quickest / len(records)
+    return _LOOKUP_SECONDS + quickest / len(pickles)
 
 
 def _count_reads(found: Found) -> _Counting:

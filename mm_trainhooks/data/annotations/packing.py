@@ -4,7 +4,9 @@ from __future__ import annotations
 import array
 import hashlib
 import io
+import itertools
 import numbers
+import pickle
 from collections import defaultdict
 from typing import Any, Iterable, Iterator
 
@@ -14,7 +16,9 @@ from . import tables
 from .columns import WORD, Block, Column
 from .holders import held_parts, is_constant, other_holders
 from .loans import IndexLoans, Loans
-from .pickling import Pins, UnpackableError, encode
+from .pickling import Pins, UnpackableError, encode_each
+
+_AT_ONCE = 256  # records
 
 
 def records_of(table: Any) -> Any:
@@ -87,9 +91,10 @@ def _family(source: Any, indexes: list[tuple[Any, list[Any]]]) -> list[Parcel]:
     if len(lent) > len(source) // 2:
         raise UnpackableError('has records that are also held elsewhere')
     pins = Pins()
-    first = Parcel(source, _content(source, _pickles(source, pins)), pins, lent)
-    return [first, *(Parcel(index, _content(index, map(encode, entries)), None, _pick(index, held),
-                            first) for (index, entries), held in zip(indexes, held_lists))]
+    first = Parcel(source, _content(source, _pickles(records_of(source), pins)), pins, lent)
+    return [first, *(
+        Parcel(index, _content(index, map(pickle.dumps, entries)), None, _pick(index, held), first)
+        for (index, entries), held in zip(indexes, held_lists))]
 
 
 def _pick(table: Any, held: Iterable[int]) -> dict[int, Any]:
@@ -97,18 +102,19 @@ def _pick(table: Any, held: Iterable[int]) -> dict[int, Any]:
             if others > 0 and not is_constant(record)}
 
 
-def _pickles(table: Any, pins: Pins) -> Iterator[bytes]:
-    for record in records_of(table):
-        parts = held_parts(record)
+def _pickles(records: Iterable[Any], pins: Pins) -> Iterator[bytes]:
+    rest = iter(records)
+    for some in iter(lambda: list(itertools.islice(rest, _AT_ONCE)), []):
+        parts = held_parts(some)
         pins.add(parts)
-        yield encode(record, pins if parts else None)
+        yield from encode_each(some, pins if parts else None)
 
 
 def _content(table: Any, pickles: Iterable[bytes]) -> memoryview:
     file = io.BytesIO()
     _write_column(file, pickles, len(table))
     if isinstance(table, dict):
-        _write_column(file, map(encode, table), len(table))
+        _write_column(file, _pickles(table, Pins()), len(table))
         hashes = np.fromiter(map(tables.stable_hash, table), np.int64, len(table))
         order = hashes.argsort(kind='stable')
         file.write(hashes[order].data)

@@ -35,6 +35,8 @@ class _Pickler(pickle.Pickler):
                 return np.ndarray, (value.shape, value.dtype.str, bytearray(value.tobytes()))
         elif isinstance(value, (np.integer, np.float32, np.float64)) and value.dtype.kind != 'm':
             return type(value), (value.item(),)
+        elif type(value) is np.str_:
+            return np.str_, (str(value),)
         elif not (isinstance(value, _VALUES) or dataclasses.is_dataclass(value)
                   or type(value) is pickle.PickleBuffer):
             raise UnpackableError(f'holds a {type(value).__name__}')
@@ -59,17 +61,27 @@ class _Unpickler(pickle.Unpickler):
 
 def encode(record: Any, pins: Pins | None = None) -> bytes:
     """Raises UnpackableError."""
-    file = io.BytesIO()
+    return encode_each([record], pins)[0]
+
+
+def encode_each(records: Iterable[Any], pins: Pins | None = None) -> list[bytes]:
+    pieces: list[bytes] = []
+    file = types.SimpleNamespace(write=pieces.append)
     pickler: Any = (_Pickler if pins is None else _PinningPickler)(file, _PROTOCOL)
     if pins is not None:
         pickler.numbers = pins.numbers
+    pickles = []
     try:
-        pickler.dump(record)
+        for record in records:
+            pickler.dump(record)
+            pickler.clear_memo()
+            pickles.append(b''.join(pieces))
+            pieces.clear()
     except UnpackableError:
         raise
     except Exception as error:  # a record's own `__reduce__` may raise anything
         raise UnpackableError(f'cannot be pickled: {error}') from None
-    return file.getvalue()
+    return pickles
 
 
 class Pins:
