@@ -56,6 +56,14 @@ def processes() -> dict[int, Process]:
     return found
 
 
+def has_ended(pid: int) -> bool:
+    """Also true of a process that its parent has not yet waited for."""
+    try:
+        return Path(f'/proc/{pid}/stat').read_text('latin-1').rpartition(') ')[2][:1] in 'ZX'
+    except OSError:
+        return Path('/proc/self').exists()
+
+
 def descendants(pid: int) -> list[int]:
     table, found = processes(), [pid]
     for parent in found:

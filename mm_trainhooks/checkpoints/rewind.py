@@ -14,15 +14,18 @@ class Rewind:
 
     passed_over: list[Span] = field(default_factory=list)  # iterations that must not be trained
     reach: int = 0  # how many iterations the run may want to go back
+    restored: list[Span] = field(default_factory=list)  # once passed over, and to be trained now
 
     def outdates(self, iteration: int, passed_over: Sequence[Span]) -> bool:
-        """Whether a file at `iteration`, whose run left out `passed_over`, has trained too much."""
+        """Whether a file at `iteration`, whose run left out `passed_over`, is off its course."""
         def first_trained(number: int) -> int:
             for first, last in sorted(passed_over):
                 if first <= number <= last:
                     number = last + 1
             return number
 
+        if any(span[0] <= iteration and tuple(span) in self.restored for span in passed_over):
+            return True
         return any(first_trained(first) <= min(last, iteration) for first, last in self.passed_over)
 
     def anchors(self, files: Iterable[tuple[int, T]], now: int) -> list[T]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections import deque
-from typing import Any, Callable, Iterable, Iterator, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, List, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -16,6 +16,10 @@ from .workers import shielded_start
 _END = object()
 
 
+# Given a batch's number in its pass, its indices, and what would be sent for them: what to send.
+Route = Callable[[int, List[Any], Any], Any]
+
+
 class Fetched(NamedTuple):
     batch: Any
     indices: Any  # None where unknown
@@ -25,7 +29,8 @@ class _Draws:
     """The batches of indices of one pass, as torch's iterator takes them."""
 
     def __init__(self, loader: DataLoader, source: Iterable[Any],
-                 key: Callable[[int], str] | None) -> None:
+                 key: Callable[[int], str] | None, route: Route | None = None) -> None:
+        self._route = route
         self._source = source
         self._iterator: Iterator[Any] | None = None
         self._key = key
@@ -60,11 +65,14 @@ class _Draws:
         indices = self._ahead.popleft() if self._ahead else self._draw()
         if indices is _END:
             raise StopIteration
-        self.in_flight.append(list(indices) if self._batched else [indices])
+        listed = list(indices) if self._batched else [indices]
+        self.in_flight.append(listed)
         if self._key is not None and self._batched:
             indices = SeededBatch(indices, self._key(self._taken), self._bulk)
             if self._in_trainer:
                 indices.ready()
+        if self._route is not None:
+            indices = self._route(self._taken, listed, indices)
         self._taken += 1
         return indices
 
@@ -136,6 +144,7 @@ class Feed:
         # torch's iterators outlive their passes, so that their workers are ours to stop.
         self._passes: list[tuple[weakref.ref[Pass], Iterator[Any]]] = []
         self._shielded = False
+        self.route: Route | None = None  # for a pass that is opened while it is set
         torch_internals.redirect_loader(loader, iterate, self._stream)
 
     def _under_way(self) -> list[Pass]:
@@ -153,7 +162,8 @@ class Feed:
         """One pass over `index_batches`, by default the loader's own. `key(n)` seeds the nth."""
         loader = self.loader
         own = torch_internals.index_sampler(loader)
-        self._stream.draws = _Draws(loader, own if index_batches is None else index_batches, key)
+        self._stream.draws = _Draws(loader, own if index_batches is None else index_batches, key,
+                                    self.route)
         shield = shield and loader.num_workers > 0
         if shield and not self._shielded:
             torch_internals.drop_persistent_workers(loader)

@@ -4,15 +4,17 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from torch.optim import Optimizer
 
+from ..base.text import name_some
 from ..logs.scalars import ScalarLog
 from ..run.events import Listener, Step
 from ..run.probe import GradientWatcher, StepProbe
 from ..run.protocol import Run
 from . import gradient_norms
+from .attribute_backup import AttributeBackup
 from .buffer_backup import BufferBackup
 from .gradient_norms import Reading
 from .naming import main_modules, nonfinite_values
@@ -64,6 +66,9 @@ class GradientGate(GradientWatcher, Listener):
         self._probe = run.shared(StepProbe).hold(self)
         self._probe.watchers.append(self)
         self._buffers: BufferBackup | None = None
+        self._attributes: AttributeBackup | None = None
+        self._before_forward: Callable[[], None] | None = None
+        self._in_train_step = self._undo_attributes = False
         self._streaks: dict[Optimizer, _Streaks] = defaultdict(_Streaks)
         self._first_iter = self._quiet_until = self._unmentioned = 0
 
@@ -72,7 +77,7 @@ class GradientGate(GradientWatcher, Listener):
 
     def on_epoch_ready(self, run: Run) -> None:
         if not run.gradients_pending:
-            self._buffers = None  # a hook may have replaced modules
+            self._buffers = self._attributes = None  # a hook may have replaced modules
 
     def on_step_begin(self, run: Run, step: Step) -> None:
         self.use.begin_step()
@@ -80,16 +85,53 @@ class GradientGate(GradientWatcher, Listener):
         pending = run.gradients_pending
         for streaks in () if pending else self._streaks.values():
             streaks.fault, streaks.losses = None, []
-        if (self.action == 'skip' or self.referee) and not (pending and self._buffers):
+        if self.action != 'skip' and not self.referee:
+            return
+        if pending and self._attributes:
+            self._before_forward = self._attributes.go_on
+        else:
             self._buffers = self._buffers or BufferBackup(run.model)
             self._buffers.save()
+            self._attributes = self._attributes or AttributeBackup(run.model)
+            self._before_forward = self._attributes.save
+
+    def on_phase(self, run: Run, phase: str) -> None:
+        # Only now: what hooks have switched on the model must outlast a dropped update.
+        if self._before_forward is not None and phase == 'step':
+            save, self._before_forward = self._before_forward, None
+            self._in_train_step = True
+            save()
+
+    def on_step_outputs(self, run: Run, step: Step) -> None:
+        self._in_train_step = False
+        self._restore_attributes()
 
     def on_close(self, run: Run) -> None:
         self.use.close()
 
-    def _restore_buffers(self) -> None:
-        if self._buffers is not None:
+    def _restore_state(self) -> None:
+        if self._buffers is not None and self._attributes is not None:
             self._buffers.restore()
+            self._undo_attributes = True
+            if not self._in_train_step:  # the rest of `train_step` may need what it has set
+                self._restore_attributes()
+
+    def _restore_attributes(self) -> None:
+        if self._undo_attributes and self._attributes is not None:
+            self._undo_attributes = False
+            self._attributes.restore()
+
+    def _mend_buffers(self, only_statistics: bool) -> None:
+        """For a step with a finite loss. Other buffers than statistics may hold inf by design."""
+        names = self._buffers.spoilt(only_statistics) if self.referee and self._buffers else []
+        if names:
+            self._restore_state()
+            run = self._run
+            # Both stacks show only errors of ranks other than 0.
+            (run.logger.warning if run.ranks.is_main else run.logger.error)(
+                f'RecoveryHook puts the buffers back as they were before the step after '
+                f'{run.step and run.step.position}, on rank {run.ranks.rank}, because it left '
+                f'these not finite: {name_some(names)}.')
 
     def on_accumulated(self, optimizer: Optimizer, scaler: Any) -> None:
         """Each rank by itself; they compare notes at the update."""
@@ -103,7 +145,9 @@ class GradientGate(GradientWatcher, Listener):
                 if self.action == 'raise' and not self.referee:
                     self._raise(describe([fault], self._run.ranks.size))
                 streaks.fault = streaks.fault or fault
-                self._restore_buffers()
+                self._restore_state()
+        if self._attributes is not None:
+            self._attributes.pause()
 
     def allows_update(self, optimizer: Optimizer, scaler: Any) -> bool:
         """Every rank must call, and all get the same answer."""
@@ -112,14 +156,16 @@ class GradientGate(GradientWatcher, Listener):
         earlier, losses = streaks.fault, streaks.losses
         streaks.fault, streaks.losses = None, []
         if self.referee and self.referee.wants_drop(optimizer):
-            self._restore_buffers()
+            self._restore_state()
             return False
+        statistics = self._buffers.sum_of_statistics() if self.referee and self._buffers else None
         reading = gradient_norms.read(optimizer, self._probe.totals, scaler, ranks,
-                                      doubted=earlier is not None, earlier_losses=losses)
+                                      earlier is not None, losses, statistics)
         remark = ''
         if reading.bad_norms and not reading.bad_loss and scaler is not None:
             streaks.overflows += 1
             if streaks.overflows < MOST_OVERFLOWS and reading.scale >= LEAST_SCALE:
+                self._mend_buffers(only_statistics=False)
                 return True  # the scaler drops this update by itself, and must see it to adapt
             remark = (f'\n  This is no ordinary AMP overflow: it is number {streaks.overflows} '
                       f'in a row, at a loss scale of {reading.scale:g}.')
@@ -128,6 +174,8 @@ class GradientGate(GradientWatcher, Listener):
             faults = [fault for fault in ranks.all_gather(earlier or own) if fault is not None]
             if faults:
                 return self._act(optimizer, faults, describe(faults, ranks.size) + remark)
+        if reading.bad_extra:
+            self._mend_buffers(only_statistics=True)
         streaks.skips = streaks.overflows = 0
         if self.referee:
             self.referee.on_allowed(reading.loss if self._probe.totals else None)
@@ -144,7 +192,7 @@ class GradientGate(GradientWatcher, Listener):
 
     def _act(self, optimizer: Optimizer, faults: Sequence[Fault], message: str) -> bool:
         if self.referee:
-            self._restore_buffers()
+            self._restore_state()
             self.referee.on_dropped(optimizer, faults, message)
             return False
         if self.action == 'raise':
@@ -152,7 +200,7 @@ class GradientGate(GradientWatcher, Listener):
         if self.action == 'warn':
             self._warn_sparingly(message)
             return True
-        self._restore_buffers()
+        self._restore_state()
         streaks = self._streaks[optimizer]
         streaks.skips += 1
         if streaks.skips > MOST_SKIPS:

@@ -20,6 +20,7 @@ class Reading(NamedTuple):
     bad_norms: bool  # a gradient is not finite, or is too large to square
     bad_loss: bool
     loss: float
+    bad_extra: bool  # on this rank
 
 
 def _values(gradient: torch.Tensor) -> torch.Tensor:
@@ -34,10 +35,12 @@ def _stack(scalars: list[torch.Tensor]) -> torch.Tensor:
 
 
 def read(optimizer: Optimizer, losses: Sequence[Any], scaler: Any, ranks: Ranks | None = None,
-         doubted: bool = False, earlier_losses: Sequence[float] = ()) -> Reading:
+         doubted: bool = False, earlier_losses: Sequence[float] = (),
+         extra: torch.Tensor | None = None) -> Reading:
     """With `ranks`, every rank must call, and all get the same two flags and the same loss.
 
     `doubted` counts as a bad loss. The loss is a mean over the ranks, and with `earlier_losses`.
+    `extra` is one more number to check in the same transfer.
     """
     parameters, gradients = [], []
     for settings in optimizer.param_groups:
@@ -54,6 +57,8 @@ def read(optimizer: Optimizer, losses: Sequence[Any], scaler: Any, ranks: Ranks 
     device = (scalars or optimizer.param_groups[0]['params'])[0].device
     if scaler is not None:
         scalars.append(scaler.scale(torch.ones((), device=device)).reshape(()))  # get_scale syncs
+    if extra is not None:
+        scalars.append(extra)
     packed = _stack(scalars) if scalars else torch.zeros(0, device=device)
     group = ranks and ranks.group
     if group is not None and on_accelerator(packed.device) and dist.get_backend() == 'nccl':
@@ -75,7 +80,8 @@ def read(optimizer: Optimizer, losses: Sequence[Any], scaler: Any, ranks: Ranks 
             bad_norms, bad_loss, loss = shared.tolist()
     steps = (ranks.size if ranks else 1) * (len(earlier_losses) + 1)
     return Reading(parameters, values[:count], 1.0 if scaler is None else values[end],
-                   bool(bad_norms), bool(bad_loss), loss / steps)
+                   bool(bad_norms), bool(bad_loss), loss / steps,
+                   extra is not None and not math.isfinite(values[-1]))
 
 
 def look_closer(reading: Reading) -> list[torch.Tensor]:

@@ -149,8 +149,9 @@ def _conclude(run: Run, report: HangReport, progress: Progress, verdict: str) ->
         if not os.environ.get('MM_TRAINHOOKS_RUN') and not fields.get('asked_to_stop'):
             link = getattr(supervisor, 'link', None) or SchedulerLink(run)
             outcome = link.requeue(fields.get('checkpoint'),
-                                   fields.get('launches_without_progress', 0))
-        outcome.update(state='failed', reason=reason)
+                                   fields.get('launches_without_progress', 0),
+                                   supervisor.most_idle_launches)
+        outcome.update(state='failed', reason=reason, hung=True)
         # Rank 0's heartbeat, or its error on losing a killed peer, may yet write over the status.
         status.note_failure(run.work_dir, supervisor.launch_id, outcome)
         status.write(run.work_dir, {**fields, **outcome,

@@ -16,16 +16,18 @@ class RecoveryHook(Listener):
     """Gets past bad samples, failing steps, divergences and failing metrics, reproducibly.
 
     Args:
-        max_samples: How many different samples may be replaced.
+        max_samples: How many different samples may be replaced. By default that is 5% of the
+            dataset, but at least 5 and at most 100.
         max_steps: How many steps may be passed over; also how many updates may be dropped, and how
             many scores may be missing.
         max_rollbacks: How often the run may go back to an earlier checkpoint.
         spike: Go back when the loss stays at this multiple of its recent level. None never does.
     """
 
-    def __init__(self, max_samples: int = 100, max_steps: int = 20, max_rollbacks: int = 3,
+    def __init__(self, max_samples: int | None = None, max_steps: int = 20, max_rollbacks: int = 3,
                  spike: float | None = 4.0) -> None:
-        self.max_samples = arguments.whole_number('max_samples', max_samples, least=0)
+        self.max_samples = None if max_samples is None else arguments.whole_number(
+            'max_samples', max_samples, least=0)
         self.max_steps = arguments.whole_number('max_steps', max_steps, least=0)
         self.max_rollbacks = arguments.whole_number('max_rollbacks', max_rollbacks, least=0)
         factor = arguments.unquoted(spike)

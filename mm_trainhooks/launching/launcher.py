@@ -17,7 +17,7 @@ from .outcome import SUSPENDED, Outcome
 from .processes import Process
 from .work_dirs import WorkDirs
 
-MOST_IDLE_LAUNCHES = 3
+_MOST_IDLE_LAUNCHES = 3
 _NO_RUNNER = (
     'no runner took the hooks, so nothing was saved for a resume. Either the command ended before '
     "it trained with MMEngine's or MMCV's runner, or its Python was out of reach: a script must "
@@ -35,17 +35,20 @@ class Progress:
 
     def __init__(self) -> None:
         self.idle = 0
+        self.most_idle = _MOST_IDLE_LAUNCHES
         self._starts: set[int] = set()
         self._promised = False
         self._incidents: set[str] = set()
 
     def add(self, outcome: Outcome) -> None:
+        asked = outcome.status.get('most_idle_launches')  # RecoveryHook needs more, to be sure
+        self.most_idle = asked if type(asked) is int else self.most_idle
         if outcome.start is not None and outcome.start not in self._starts:
             self._starts.add(outcome.start)
             self.idle, self._promised = 0, False
-        incident = str(outcome.status.get('reason')).partition(':')[0]  # what failed, and where
+        incident = str(outcome.status.get('incident') or '')
         # The same incident again means that its record was lost, and the budgets with it.
-        if outcome.status.get('relaunch') and incident not in self._incidents:
+        if incident and incident not in self._incidents:
             self._incidents.add(incident)
             self.idle, self._promised, self._starts = 0, False, set()  # a rollback goes back
         elif outcome.saved and not self._promised:
@@ -161,8 +164,8 @@ class Launcher:
             return 'without AutoResumeHook the job would start over'
         if self._work_dirs.obstacle:
             return self._work_dirs.obstacle
-        if self._progress.idle >= MOST_IDLE_LAUNCHES:
-            return f'{MOST_IDLE_LAUNCHES} launches in a row got no further'
+        if self._progress.idle >= self._progress.most_idle:
+            return f'{self._progress.idle} launches in a row got no further'
         return None
 
     @staticmethod

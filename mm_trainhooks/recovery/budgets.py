@@ -1,16 +1,20 @@
 """How much a run may recover from, and what it says when that is used up."""
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import Callable
 
 from . import ledger
 from .ledger import Incident
 
+# Unless max_samples is given: this share of the dataset, within these bounds.
+_SHARE, _LEAST_SAMPLES, _MOST_SAMPLES = 0.05, 5, 100
 _SHOWN = 10
 _LIKELY_CAUSES = {
-    'sample': 'the dataset is broken or incomplete, or the pipeline does not fit it',
+    'sample': 'the dataset is broken or incomplete, or the pipeline has a bug',
     'update': 'the learning rate is too high, or a loss is unstable for some inputs',
-    'step': 'the batch is too large for the memory, or the model does not fit some of the data',
+    'step': 'the model does not fit some of the data',
     'divergence': 'the learning rate is too high, the warm-up too short, gradients need clipping, '
                   'or the model or the data change at this point',
     'metric': "the metric's config or its annotations are wrong",
@@ -21,7 +25,7 @@ class RecoveryError(RuntimeError):
     """The run cannot get past this failure by itself, and is not to be started again as it is."""
 
 
-def _identity(incident: Incident) -> object:
+def identity(incident: Incident) -> object:
     """A sample that fails in every epoch, on one rank after another, counts once."""
     if incident.kind != 'sample':
         return id(incident)
@@ -34,34 +38,72 @@ def _identity(incident: Incident) -> object:
 
 @dataclass(frozen=True)
 class Budgets:
-    max_samples: int
+    max_samples: int | None
     max_steps: int
     max_rollbacks: int
+    dataset_size: Callable[[], int] = lambda: 0  # noqa: E731
+    # Given the earlier incidents and the last one, it returns sentences that fit them, if any.
+    advise: Callable[[list[Incident], Incident], str] = lambda earlier, last: ''  # noqa: E731
 
-    def admit(self, incidents: list[Incident], *new: Incident) -> str | None:
-        """Add incidents of one kind. If they are too many, the message with which the run ends."""
-        kind = new[0].kind
-        name = {'sample': 'max_samples', 'divergence': 'max_rollbacks'}.get(kind, 'max_steps')
-        before = set(map(_identity, ledger.in_force(incidents, kind)))
-        spent = before | set(map(_identity, new))
-        if spent == before or len(spent) <= getattr(self, name):
+    def _limits(self, new: Incident) -> list[tuple[str, int, Callable[[Incident], object]]]:
+        """Returns each argument that limits `new`, its value, and which entries count."""
+        if new.kind != 'sample':
+            name = 'max_rollbacks' if new.kind == 'divergence' else 'max_steps'
+            return [(name, getattr(self, name), lambda each: True)]
+        if self.max_samples is not None:
+            limits = [('max_samples', self.max_samples, lambda each: True)]
+        else:  # what a person has left out is no sign of a bug
+            share = max(int(self.dataset_size() * _SHARE), _LEAST_SAMPLES)
+            limits = [('max_samples', min(share, _MOST_SAMPLES), lambda each: each.error)]
+        # Such a sample costs launches, as a step does.
+        return limits + [('max_steps', self.max_steps, lambda each: each.fatal)] * bool(new.fatal)
+
+    def used_up(self, incidents: list[Incident], *new: Incident) -> tuple[str, int] | None:
+        """Returns the argument and its value, if incidents of one kind would be too many."""
+        for name, most, counts in self._limits(new[0]):
+            before = set(map(identity, filter(counts, ledger.in_force(incidents, new[0].kind))))
+            spent = before | set(map(identity, new))
+            if spent != before and len(spent) > most:
+                return name, most
+        return None
+
+    def admit(self, incidents: list[Incident], *new: Incident,
+              forgiven: Callable[[Incident], bool] = lambda each: False) -> str | None:
+        """Adds incidents of one kind. If they are too many, returns the run's last message."""
+        used_up = self.used_up(incidents, *new) and self.used_up(
+            [each for each in incidents if not forgiven(each)], *new)
+        if not used_up:
             incidents += new
             return None
-        return stop(incidents, new[-1], f'{name}={getattr(self, name)} is used up',
-                    f'To go on all the same, raise {name}')
+        name, most = used_up
+        share = (f', which is the default for a dataset of {self.dataset_size()} samples'
+                 if name == 'max_samples' and self.max_samples is None else '')
+        return self.stop(incidents, new[-1], f'{name}={most} is used up{share}',
+                         f'To go on all the same, raise {name}')
+
+    def stop(self, incidents: list[Incident], last: Incident, why: str, way_on: str = '',
+             cause: str = '') -> str:
+        """Records that the run ends at `last`, and returns the message that says so."""
+        advice = self.advise(incidents, last)
+        last.action = ledger.STOPPED
+        incidents[:] = [each for each in incidents
+                        if (each.action, each.kind, each.iterations) != (
+                            ledger.STOPPED, last.kind, last.iterations)] + [last]
+        same = [each for each in incidents if each.kind == last.kind]
+        cause = cause or (f'{last.source} has a mistake' if last.kind == 'step' and last.source
+                          else _LIKELY_CAUSES[last.kind])
+        return '\n  '.join([
+            f'RecoveryHook gives up: {why}. {advice or f"Most likely {cause}."}'
+            f'{_common_error(same)} The incidents:',
+            *[f'{len(same) - _SHOWN} earlier ones'] * (len(same) > _SHOWN),
+            *map(str, same[-_SHOWN:]),
+            f'Mend the cause, and run the same command.{way_on and f" {way_on}."}'])
 
 
-def stop(incidents: list[Incident], last: Incident, why: str, way_on: str = '') -> str:
-    """Record that the run ends at `last`, and say so."""
-    last.action = ledger.STOPPED
-    incidents[:] = [each for each in incidents
-                    if (each.action, each.kind, each.iterations) != (
-                        ledger.STOPPED, last.kind, last.iterations)] + [last]
-    same = [each for each in incidents if each.kind == last.kind]
-    cause = (f'{last.source} has a mistake' if last.kind == 'step' and last.source
-             else _LIKELY_CAUSES[last.kind])
-    return '\n  '.join([
-        f'RecoveryHook gives up: {why}. Most likely {cause}. The incidents:',
-        *[f'{len(same) - _SHOWN} earlier ones'] * (len(same) > _SHOWN), *map(str, same[-_SHOWN:]),
-        f'Mend the cause, and run the same command. Entries in {ledger.NAME} stay in force, and '
-        f'count against the budgets, until you remove them.{way_on and f" {way_on}."}'])
+def _common_error(incidents: list[Incident]) -> str:
+    (gist, count), = Counter(each.gist for each in incidents).most_common(1)
+    if count < 2 or not gist or incidents[0].kind not in ('sample', 'step'):
+        return ''
+    example = next(each for each in incidents if each.gist == gist)
+    where = f' in {example.source}' if example.source else ''
+    return f' {count} of {len(incidents)} failed{where} with {example.first_line}.'

@@ -1,18 +1,21 @@
 """Puts the ledger in force, and adds to it the steps and updates that fail.
 
-Nothing is unwound in a process whose collectives may be broken: what cannot be mended on the spot
-is noted, and the next launch leaves it out.
+Nothing is unwound in a process whose collectives may be broken: a step that fails ends its launch.
+Once it has failed often enough (see `casebook.py`), the next launch leaves it out.
 """
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
-import traceback
-from dataclasses import asdict, dataclass
-from typing import Any, Mapping, Sequence
+import sys
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Callable, Mapping, NoReturn, Sequence
 
 from torch.optim import Optimizer
 
+from ..data.sample_files import files_of
+from ..data.sample_notes import as_stored
 from ..gradients.gate import MOST_SKIPS, GradientGate, Referee
 from ..gradients.nonfinite import Fault, to_blame
 from ..resume.resumer import Resumer
@@ -22,13 +25,15 @@ from ..run.events import Listener, Step
 from ..run.protocol import Run
 from ..stopping.requests import Request
 from ..stopping.supervisor import Supervisor
-from . import blame, ledger, relaunch, rollback
-from .budgets import Budgets, RecoveryError, stop
+from . import advice, ledger, relaunch, rollback
+from .budgets import Budgets, RecoveryError
+from .casebook import Suspect
+from .divergence import DivergenceGuard
+from .inquiry import Inquiry
 from .ledger import Incident, Ledger
-from .loss_watch import LossWatch, Update
 from .metrics import MetricGuard
 from .responses import Responses
-from .samples import BadBatch, SampleMender
+from .samples import SampleMender
 
 _MOST_RAISES = 3  # with no update between them; each costs a launch
 _LEFT_OUT = ('step', 'divergence')
@@ -60,6 +65,7 @@ class Recoverer(Referee, Listener):
         self._supervisor.judge = self._judge
         run.shared(GradientGate).referee = self
         self._progress = _Progress()
+        self._inquiry: Inquiry | None = None
         self._passing = contextlib.ExitStack()
         self._verdict: dict[str, Any] = {}
         # Of the step under way:
@@ -70,29 +76,145 @@ class Recoverer(Referee, Listener):
     def configure(self, budgets: Budgets, spike: float | None) -> None:
         """Every rank must call, during set-up: the ledger bears on the choice of a checkpoint."""
         run = self._run
-        self._budgets = budgets
-        self._watch = None if spike is None else LossWatch(spike)
-        self._ledger = Ledger(run.work_dir, run.ranks.decide(lambda: ledger.read(run.work_dir)),
-                              run.logger.error)
+        self._budgets = replace(budgets, dataset_size=lambda: _size(run.loader.dataset),
+                                advise=functools.partial(advice.on_steps, run))
+        self._ledger = Ledger(run.work_dir, [], run.logger.error)
         self._rewind = run.shared(Settings).rewind
-        self._rewind.passed_over = [span for each in ledger.in_force(self._ledger.found, *_LEFT_OUT)
-                                    for span in each.iterations]
-        self._mender = SampleMender(run, self._ledger, budgets,
-                                    lambda iteration: bool(self._ledger.at(iteration, *_LEFT_OUT)))
-        run.listen(MetricGuard(run, self._ledger, budgets))
+        self._follow(run.ranks.decide(lambda: ledger.read(run.work_dir)))
+        self._guard = DivergenceGuard(run, self._ledger, spike)
+        self._mender = SampleMender(run, self._ledger, self._budgets, self._will_pass_over)
+        run.listen(MetricGuard(run, self._ledger, self._budgets))
 
-    def on_start(self, run: Run) -> None:
-        run.batches.filters.append(self._mender.filter)
+    def _follow(self, incidents: list[Incident]) -> None:
+        self._ledger.follow(incidents)
+        self._rewind.passed_over = [span for each in ledger.in_force(incidents, *_LEFT_OUT)
+                                    for span in each.iterations]
+        self._rewind.restored = [span for each in incidents if each.action == ledger.ACCEPTED
+                                 for span in each.iterations
+                                 if span not in self._rewind.passed_over]
+
+    @property
+    def inquiry(self) -> Inquiry:
+        assert self._inquiry is not None
+        return self._inquiry
+
+    def on_prepare(self, run: Run) -> None:
+        self._inquiry = Inquiry(run, self._ledger)
+        self._ledger.owner = self._inquiry.casebook.id
+        run.listen(self._inquiry)
+
+    def on_ready(self, run: Run) -> None:
+        """Only now is the position final, whatever the checkpoint had to wait for."""
+        if self._ledger.found:
+            self._reconsider(run)
+        self.inquiry.casebook.acquit_before(run.position.iter + 1)
+        for suspect in self.inquiry.convict('sample', None, self._was_fatal):
+            self._leave_out_sample(run, suspect)
+        self._mender.begin()
         self._rewind.reach = rollback.reach(run, self._budgets, self._progress.stride)
         # An early checkpoint is something to go back to, and fixes a seed that was left open.
         self._save_soon = not run.shared(Resumer).already_saved
+
+    def _reconsider(self, run: Run) -> None:
+        starts_over, before = self.inquiry.starts_over, len(self._ledger.found)
+        self._follow(run.ranks.decide(
+            lambda: self._ledger.forget_own(None if starts_over else run.position.iter)))
+        if starts_over and len(self._ledger.found) < before:
+            run.say('RecoveryHook does not follow the incidents of the earlier run in this work '
+                    f'dir, because this one starts from nothing. See {ledger.PREVIOUS_NAME}.')
         if self._ledger.found:
             run.say(f'RecoveryHook follows {self._ledger.path}: '
                     f'{ledger.summary(self._ledger.found)}.')
-        if self._watch and len(run.optimizers) > 1:
-            self._watch = None
-            run.say('RecoveryHook does not watch for a rising loss: with several optimizers, as '
-                    "in a GAN, one loss may rise with another's progress.")
+        for sentence in self._ledger.out_of_reach(run.ranks.size, run.max_iters):
+            run.warn(sentence)
+
+    def _enter(self, incident: Incident, add: Callable[[list[Incident]], str | None]) -> None:
+        """Every rank must call. `add` edits the ledger, and returns why the run ends if it does."""
+        def decide() -> Incident:
+            with self._ledger.editing() as incidents:
+                ending = add(incidents)
+                if ending:
+                    self._lift_unproven(incidents)
+            if ending:
+                raise RecoveryError(ending)
+            return incident
+
+        # Not the file's whole content: a person's edits wait for the next launch.
+        self._follow([*self._ledger.found, self._run.ranks.decide(decide)])
+        self._supervisor.note_incident(str(incident).partition(':')[0])
+
+    def _lift_unproven(self, incidents: list[Incident]) -> None:
+        """What has not helped must not hold for a mended config, or on a sound machine."""
+        on_trial = {entry[:2] for entry in self.inquiry.casebook.on_trial}
+        for each in incidents:
+            if each.in_force and each.found_by == self._ledger.owner and (
+                    (each.kind, each.first) in on_trial
+                    or (each.kind in ('step', 'update') and not self._progress.updated)):
+                each.action = ledger.UNDONE
+        self.inquiry.close_trial()
+
+    def _was_fatal(self, incident: Incident) -> bool:
+        return any(each.fatal and each.samples == incident.samples
+                   for each in ledger.in_force(self._ledger.found, 'sample'))
+
+    def _leave_out_sample(self, run: Run, suspect: Suspect) -> None:
+        """For one iteration, since storage may have been away. If it fails again, for all."""
+        incident = suspect.incident
+        if self._was_fatal(incident):
+            incident.iterations, incident.rank = [(incident.first, run.max_iters)], None
+        incident.files = files_of(run.loader.dataset, incident.samples[0])
+
+        def add(incidents: list[Incident]) -> str | None:
+            if len(self.inquiry.casebook.on_trial) >= _MOST_RAISES and not suspect.after_training:
+                return self._budgets.stop(incidents, incident, 'not one sample has loaded',
+                                          cause='the storage or the machine is at fault')
+            return self._budgets.admit(incidents, incident)
+
+        self._enter(incident, add)
+        run.warn(f'RecoveryHook puts another sample in the place of {incident.samples[0]}, which '
+                 f'keeps ending the launch: {incident}')
+
+    def _repeats_an_incident(self, incident: Incident) -> bool:
+        """The same error in the very next step, or in another short batch, has recurred too."""
+        def is_short(each: Incident) -> bool:
+            return advice.is_short(self._run, each.samples)
+
+        # An incident that has no samples is the account of a silent end, or of a crash.
+        return bool(incident.samples) and any(
+            each.gist == incident.gist and each.last < incident.first
+            and (each.last + 1 == incident.first or (is_short(each) and is_short(incident)))
+            for each in ledger.in_force(self._ledger.found, 'step'))
+
+    def _will_pass_over(self, iteration: int) -> bool:
+        return bool(self._ledger.at(iteration, *_LEFT_OUT)) or bool(
+            self.inquiry.guilty('step', iteration, self._repeats_an_incident))
+
+    def _leave_out_step(self, run: Run, suspect: Suspect) -> None:
+        """Every rank must call, as the step that keeps failing comes up."""
+        incident, progress, budgets = suspect.incident, self._progress, self._budgets
+        iteration, on_trial = incident.first, self.inquiry.casebook.on_trial
+        untrained = self._ledger.at(iteration, *_LEFT_OUT)
+        in_a_row = not untrained and progress.failures + 1 >= _MOST_RAISES
+        # Going back helps only if the machine can train: it just has, or did when this began.
+        if in_a_row and progress.updated and (not on_trial or (on_trial[0][2] and all(
+                kind != 'divergence' for kind, _, _ in on_trial))):
+            self._go_back(run, self._guard.onset(progress.failing_since), iteration,
+                          f'{_MOST_RAISES} steps in a row failed, the last with {incident.error}')
+
+        def add(incidents: list[Incident]) -> str | None:
+            if untrained and incident.source in (None, *(each.source for each in untrained)):
+                return budgets.stop(incidents, incident, 'the step fails even untrained')
+            if in_a_row and progress.updated:
+                return budgets.stop(incidents, incident, 'every step fails, whatever its batch',
+                                    cause='the machine is at fault, or the code has changed')
+            if in_a_row:
+                return self._stop_at_the_start(incidents, incident)
+            return budgets.admit(incidents, incident)
+
+        self._enter(incident, add)
+        words = budgets.advise(self._ledger.found, incident)
+        if words:
+            run.warn(f'RecoveryHook: {words}')
 
     def on_step_begin(self, run: Run, step: Step) -> None:
         self._allowed, self._loss = False, None
@@ -101,6 +223,9 @@ class Recoverer(Referee, Listener):
         if progress.pending > progress.stride:
             progress.stride = progress.pending
             self._rewind.reach = rollback.reach(run, self._budgets, progress.stride)
+        if self.inquiry.casebook.suspects:
+            for suspect in self.inquiry.convict('step', iteration, self._repeats_an_incident):
+                self._leave_out_step(run, suspect)
         reasons = self._ledger.at(iteration, *_LEFT_OUT)
         if reasons:
             step.passed_over = self._save_soon = True
@@ -132,6 +257,7 @@ class Recoverer(Referee, Listener):
         self._allowed, self._loss = True, loss
 
     def on_step_end(self, run: Run, step: Step) -> None:
+        self.inquiry.stop_noting_hooks()  # first, since its patches lie on top
         if step.passed_over:
             self._passing.close()
             if self._progress.pending > 1 and not run.gradients_pending:
@@ -141,27 +267,21 @@ class Recoverer(Referee, Listener):
             self._after_update(run, step)
 
     def _after_update(self, run: Run, step: Step) -> None:
-        iteration = step.position.iter + 1
         self._progress.updated, self._progress.failures = True, 0  # only now: a hook may raise
-        opens_epoch = run.by_epoch and step.position.inner_iter < self._progress.stride
+        self.inquiry.note_update(step)
         if self._save_soon:
             self._save_soon = False
             self._supervisor.agreed |= Request.SAVE
-        if self._watch is None or self._loss is None:
+        stride = self._progress.stride
+        alarm = None if self._loss is None else self._guard.note(step, self._loss, stride)
+        if alarm is None:
             return
-        outputs = step.outputs if isinstance(step.outputs, Mapping) else {}
-        rate = run.optimizers[0].param_groups[0].get('lr')
-        rise = self._watch.note(
-            Update(iteration, self._loss, rate if isinstance(rate, float) else 0.0, opens_epoch),
-            outputs.get('log_vars', outputs))
-        if rise is None:
-            return
-        watch = self._watch
-        reason = run.ranks.decide(lambda: watch.explain(rise))
-        if reason is None:
+        rise, needless = alarm
+        if not needless:
             self._go_back(run, rise.onset, rise.established, str(rise))
-        run.say(f'RecoveryHook: {rise}. That is taken for its new level, because {reason}.')
-        watch.accept(rise)
+        self._leave(run, f'rollback before iteration {rise.established} lifted',
+                    f'{rise} although the steps before were passed over, so the data causes that '
+                    'rise, and those steps are trained after all')
 
     def on_dropped(self, optimizer: Optimizer, faults: Sequence[Fault], message: str) -> None:
         run = self._run
@@ -172,15 +292,16 @@ class Recoverer(Referee, Listener):
         blamed = to_blame(faults)[0]
         known = bool(blamed.losses) or run.ranks.size == 1
         incident = Incident('update', [(iteration, iteration)], blamed.rank if known else None,
-                            list(map(ledger.as_stored, blamed.indices if known else ())),
+                            list(map(as_stored, blamed.indices if known else ())),
                             source=self._name(optimizer), error=message)
         if progress.updated and (progress.failures > MOST_SKIPS or self._cannot_wait(iteration)):
-            self._go_back(run, self._onset(), iteration,
+            self._go_back(run, self._guard.onset(progress.failing_since), iteration,
                           f'{progress.failures} updates in a row failed. {message}')
 
         def note() -> str | None:
             with self._ledger.editing() as incidents:
                 if progress.failures > MOST_SKIPS:
+                    self._lift_unproven(incidents)
                     return self._stop_at_the_start(incidents, incident)
                 return self._budgets.admit(incidents, incident)
 
@@ -198,81 +319,41 @@ class Recoverer(Referee, Listener):
             iteration == self._run.max_iters
             or (self._budgets.max_rollbacks > 0 and self._run.ranks.decide(no_room)))
 
-    def _onset(self) -> int:
-        since = self._progress.failing_since
-        return self._watch.began_to_rise(since) if self._watch else since
-
     def _stop_at_the_start(self, incidents: list[Incident], last: Incident) -> str:
-        for each in ledger.in_force(incidents, 'step', 'update'):
-            if each.is_failure:
-                each.action = ledger.UNDONE  # a mended config starts with a clean slate
-        return stop(incidents, last, 'not one update has succeeded, which points to the config')
+        return self._budgets.stop(
+            incidents, last, 'not one update has succeeded, which points to the config or to the '
+                             'machine')
 
-    def _go_back(self, run: Run, onset: int, failed: int, error: str) -> None:
-        """Every rank must call, and none returns."""
-        def decide() -> dict[str, Any]:
+    def _go_back(self, run: Run, onset: int, failed: int, error: str) -> NoReturn:
+        """Every rank must call."""
+        def decide() -> Incident:
             with self._ledger.editing() as incidents:
                 ending = rollback.plan(run, self._budgets, incidents, onset, failed,
                                        self._progress.stride, error)
+                if ending:
+                    self._lift_unproven(incidents)
             if ending:
                 raise RecoveryError(ending)
-            return relaunch.arrange(run, str(incidents[-1]))
+            return incidents[-1]
 
-        self._verdict = run.ranks.decide(decide)
+        incident = run.ranks.decide(decide)
+        self.inquiry.put_on_trial(incident, True)
+        self._leave(run, str(incident).partition(':')[0], str(incident))
+
+    def _leave(self, run: Run, incident: str, reason: str) -> NoReturn:
+        """Every rank must call, once the ledger sends the next launch back."""
+        self._supervisor.note_incident(incident)
+        self._verdict = run.ranks.decide(lambda: relaunch.arrange(run, reason))
         raise _GoingBack
 
     def _judge(self, error: BaseException) -> dict[str, Any]:
         """This rank is going down, perhaps alone. Returns the fields for `status.json`."""
-        run = self._run
         if isinstance(error, RecoveryError):
-            run.say(str(error), logging.ERROR)
+            self._run.say(str(error), logging.ERROR)
             self._verdict = {'reason': str(error), 'relaunch': False}
-        elif isinstance(error, BadBatch) or blame.is_steps_fault(run, error):
-            run.logger.error(''.join(traceback.format_exception(type(error), error,
-                                                                error.__traceback__)))
-            try:
-                self._verdict = self._note_raise(run, error)
-            except OSError as second:
-                run.logger.error('%s could not be written: %s', self._ledger.path, second)
+        elif self._inquiry is not None and not self._verdict:
+            self._verdict = self._inquiry.judge(error)
         return self._verdict
-
-    def _note_raise(self, run: Run, error: BaseException) -> dict[str, Any]:
-        assert run.step is not None
-        step, progress = run.step, self._progress
-        iteration = step.position.iter + 1
-        hook = blame.raising_hook(run, error) if run.phase == 'hooks' else None
-        incident = Incident('step', [(iteration, iteration)], run.ranks.rank,
-                            list(map(ledger.as_stored, step.indices or ())),
-                            source=hook and type(hook).__name__, error=blame.describe(error))
-        progress.note_failure(iteration)
-        with self._ledger.editing() as incidents:
-            # Another rank may have failed first, and this one only in its wake.
-            first = next((each for each in ledger.in_force(incidents, *_LEFT_OUT)
-                          if each not in self._ledger.found and each.error), None)
-            if first is not None:
-                return {'state': 'suspended', 'reason': str(first), 'relaunch': True}
-            if step.passed_over and (hook is None or incident.source in {
-                    each.source for each in self._ledger.at(iteration, 'step')}):
-                ending: str | None = stop(incidents, incident, 'the step fails even untrained')
-            elif progress.failures < _MOST_RAISES or step.passed_over:
-                ending = self._budgets.admit(incidents, incident)
-            elif progress.updated:
-                ending = rollback.plan(run, self._budgets, incidents, self._onset(), iteration,
-                                       progress.stride, f'{progress.failures} steps in a row '
-                                                        f'failed, the last with {incident.error}')
-            else:
-                ending = self._stop_at_the_start(incidents, incident)
-        if ending:
-            run.logger.error(ending)
-            return {'reason': ending, 'relaunch': False}
-        return relaunch.arrange(run, str(incidents[-1]))
-
-    def on_end(self, run: Run) -> None:
-        if run.ranks.is_main:
-            with contextlib.suppress(ledger.LedgerError, OSError):
-                summary = ledger.summary(ledger.read(run.work_dir))
-                if summary:
-                    run.warn(f'This run had incidents: {summary}. See {self._ledger.path}.')
 
     def on_close(self, run: Run) -> None:
         self._passing.close()
@@ -281,10 +362,13 @@ class Recoverer(Referee, Listener):
 
     def state_dict(self) -> dict[str, Any]:
         return {'progress': asdict(self._progress), 'samples': self._mender.state_dict(),
-                'losses': self._watch and self._watch.state_dict()}
+                **self._guard.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._progress = _Progress(**state['progress'])
         self._mender.load_state_dict(state['samples'])
-        if self._watch and state['losses']:
-            self._watch.load_state_dict(state['losses'])
+        self._guard.load_state_dict(state)
+
+
+def _size(dataset: Any) -> int:
+    return len(dataset) if hasattr(dataset, '__len__') else sys.maxsize

@@ -1,19 +1,16 @@
 """Says so when a launch fails just as the one before it did."""
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from ..run.events import Listener
 from ..run.protocol import Run
 from ..stopping import status
-from .blame import is_machine_fault
+from ..stopping.failures import is_lost_peer
+from .advice import on_short_batch
+from .blame import arose_in_step
+from .ledger import gist
 from .recoverer import Recoverer
-
-
-def _gist(reason: str) -> str:
-    """Without numbers, since a message may hold an address, a size or a time."""
-    return re.sub(r'0x[0-9a-f]+|\d[\d.]*', '#', reason)[:60]
 
 
 class Recurrence(Listener):
@@ -28,13 +25,18 @@ class Recurrence(Listener):
         self._before = run.ranks.decide(read)
 
     def on_error(self, run: Run, error: BaseException) -> None:
+        if (not isinstance(error, Exception) or run.find(Recoverer) is not None
+                or is_lost_peer(run, error)):
+            return
         before = self._before
-        if (isinstance(error, Exception) and run.find(Recoverer) is None
-                and (run.step is not None or run.phase == 'validation')
-                and (run.phase == 'data' or not is_machine_fault(error))
+        advice = on_short_batch(run, run.step.indices or ()) if (
+            run.step and arose_in_step(run, error)) else ''
+        if advice:
+            run.logger.error(advice)
+        elif ((run.step is not None or run.phase == 'validation')
                 and (before.get('state'), before.get('iter')) == ('failed', run.position.iter)
-                and _gist(before.get('reason') or '').startswith(
-                    _gist(f'{type(error).__name__}: {error}'))):
+                and gist(before.get('reason') or '').startswith(
+                    gist(f'{type(error).__name__}: {error}'))):
             run.logger.error(
                 f'The launch before this one failed in the same way, after {run.position}. A '
                 'resume repeats the samples and the random numbers, so the next launch will too. '

@@ -18,14 +18,14 @@ def _starter() -> str | None:
 
 
 def arrange(run: Run, reason: str) -> dict[str, Any]:
-    """One rank calls, once the ledger is written. Returns the fields for `status.json`."""
+    """One rank calls, once its notes are written. Returns the fields for `status.json`."""
     fields = {'state': 'suspended', 'reason': reason, 'relaunch': True}
     starter, supervisor = _starter(), run.shared(Supervisor)
     if starter is None:
         latest = supervisor.saver.latest
-        # No count of launches without progress: the budgets bound these.
+        # No count of launches without progress: the callers bound these.
         fields.update(supervisor.link.requeue(None if latest is None else str(latest), 0))
-    tell(run, f'RecoveryHook ends this launch: {reason}. ' + (
+    tell(run, f'RecoveryHook ends this launch: {reason.rstrip(".")}. ' + (
         f'{starter} starts the next.' if starter else
         'The requeued job goes on.' if fields.get('requeued') else
         'Run the same command to go on.'))

@@ -2,26 +2,36 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import numbers
 import time
 from collections import deque
 from typing import Any, Callable, Iterator, NoReturn
 
+from ..base.arguments import describe_duration
 from ..checkpoints.plain import DROP, to_plain
 from ..data import owned_generators
 from ..data.feed import Fetched
 from ..data.sample_files import files_of, transform_of
+from ..data.sample_notes import as_stored
 from ..data.seeding import generator_states, generators_kept, reseed_for_sample, restore_generators
 from ..run.protocol import Run
+from ..stopping.requests import SUSPENSIONS
+from ..stopping.supervisor import Supervisor
 from . import ledger
 from .blame import describe, tell
-from .budgets import Budgets, RecoveryError
+from .budgets import Budgets, RecoveryError, identity
 from .ledger import Incident, Ledger
 
 _PAUSES = (0.1, 0.5)  # in seconds, before each further try
 _NEIGHBOURS = 8  # samples that may stand in, beside those of the batch itself
 _OTHER_DRAWS = 3
+_WITNESSES = 16  # samples that have just loaded, and show by failing now that storage is away
+_OUTAGE_SECONDS = 60  # the longest that one batch waits for storage
+_OUTAGE_PAUSE = 1
+_STORAGE_ERRORS = {errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN,
+                   errno.EHOSTUNREACH, errno.ECONNREFUSED, errno.ECONNRESET, errno.ECONNABORTED}
 _MOST_FLUKES = 10  # and a tenth of all batches
 
 
@@ -38,14 +48,34 @@ class _Failure(Fetched):
 
 
 def _name(index: Any) -> str:
-    return str(ledger.as_stored(index))
+    name = str(as_stored(index))
+    return str(int(name)) if name.strip().isdecimal() else name  # a person may write "0007"
+
+
+def _load(run: Run, index: Any, key: str | None) -> Any:
+    """Loads one sample in this process, under the seeds of `key`."""
+    assert run.batches.notes is not None
+    with contextlib.closing(run.batches.notes.noting(run.position.iter + 1, [index])) as noted:
+        next(noted)
+        if key is not None:
+            reseed_for_sample(key)
+        sample = run.loader.dataset[index]
+        next(noted, None)
+    return sample
+
+
+def _loads(run: Run, index: Any, key: str | None) -> bool:
+    with contextlib.suppress(Exception):
+        _load(run, index, key)
+        return True
+    return False
 
 
 class _Reloading:
     """One batch, loaded again in this process, sample by sample under its seeds."""
 
     def __init__(self, run: Run, indices: list[Any], refused: set[str]) -> None:
-        self._loader, self._key = run.loader, run.batches.order.key(back=0)
+        self._run, self._loader, self._key = run, run.loader, run.batches.order.key(back=0)
         owned_generators.also_load_in_this_process(run.loader.dataset)
         self._refused = refused
         self._indices, self._size = indices, len(indices)
@@ -60,9 +90,7 @@ class _Reloading:
                 if slot not in self._samples or self._samples[slot][0] in self.errors]
 
     def _draw(self, index: Any, purpose: str) -> Any:
-        if self._key is not None:
-            reseed_for_sample(f'{self._key}/{purpose}')
-        return self._loader.dataset[index]
+        return _load(self._run, index, self._key and f'{self._key}/{purpose}')
 
     def load_own(self) -> None:
         slots, self.errors = self.missing, {}
@@ -117,9 +145,35 @@ class SampleMender:
         self._source: Iterator[Fetched] = iter(())
         self._ahead: deque[Fetched | None] = deque()
         self._behind: deque[Any] = deque(maxlen=_NEIGHBOURS)
-        self._known = {_name(index) for each in ledger.in_force(record.found, 'sample')
-                       for index in each.samples}
+        self._known: set[str] = set()
         self._batches = self._flukes = 0
+        # The indices and the seeds' key of the last few batches that loaded whole.
+        self._recent: deque[tuple[list[Any], str | None]] = deque(maxlen=_WITNESSES)
+        self._away: set[str] = set()  # samples that were replaced while storage was away
+        self._unmatched: dict[int, set[str]] = {}  # by the id of a person's entry
+        self._earlier: set[object] = set()  # the identities of earlier launches' entries
+
+    def begin(self) -> None:
+        """The ledger is as this launch follows it."""
+        run, entries = self._run, ledger.in_force(self._ledger.found, 'sample')
+        self._known = {_name(index) for each in entries for index in each.samples}
+        self._earlier = set(map(identity, entries))
+        # On several ranks, an entry without one may have matched on another.
+        self._unmatched = {
+            id(each): set(map(_name, each.samples)) for each in entries
+            if not each.error and each.first > run.position.iter
+            and each.rank in (run.ranks.rank, *[None] * (run.ranks.size == 1))}
+        run.batches.filters.append(self.filter)
+        run.batches.withholds = self._withholds
+
+    def _refused(self, iteration: int) -> set[str]:
+        """They are replaced even if they load by now, so that the run can be reproduced."""
+        return {_name(index) for each in self._ledger.at(iteration, 'sample')
+                if each.rank in (None, self._run.ranks.rank) for index in each.samples}
+
+    def _withholds(self, iteration: int, indices: list[Any]) -> bool:
+        refused = self._refused(iteration)
+        return bool(refused) and not refused.isdisjoint(map(_name, indices))
 
     def filter(self, source: Iterator[Fetched]) -> Iterator[Fetched]:
         self._source = source
@@ -138,15 +192,25 @@ class SampleMender:
             return fetched
         run = self._run
         if self._batches == 1 and isinstance(fetched.indices[0], numbers.Integral):
-            self._ledger.require_numbered_samples()
-        # They are replaced even if they load by now, so that the run can be reproduced.
-        refused = {_name(index) for each in self._ledger.at(run.position.iter + 1, 'sample')
-                   if each.rank in (None, run.ranks.rank) for index in each.samples}
-        if isinstance(fetched, _Failure) or (refused and refused & {*map(_name, fetched.indices)}):
+            self._ledger.require_numbered_samples(self._budgets.dataset_size(), run.position.iter)
+        iteration = run.position.iter + 1
+        if self._unmatched:
+            self._name_unmatched(iteration, fetched.indices)
+        if isinstance(fetched, _Failure) or self._withholds(iteration, fetched.indices):
             with generators_kept():
-                fetched = Fetched(self._mend(fetched, refused), fetched.indices)
+                fetched = Fetched(self._mend(fetched, self._refused(iteration)), fetched.indices)
+        else:
+            self._recent.append((fetched.indices, run.batches.order.key(back=0)))
         self._behind.extend(fetched.indices)
         return fetched
+
+    def _name_unmatched(self, iteration: int, indices: list[Any]) -> None:
+        for each in self._ledger.at(iteration, 'sample'):
+            left = self._unmatched.get(id(each), set())
+            left -= set(map(_name, indices))
+            if left and iteration == min(each.last, self._run.max_iters):
+                tell(self._run, f'{ledger.NAME} has "{each}", but no batch of those iterations '
+                                f'had sample {", ".join(sorted(left))}, so it was not replaced.')
 
     def _fetch(self) -> Fetched | None:
         try:
@@ -167,6 +231,8 @@ class SampleMender:
             if not batch.errors.keys() <= self._known:
                 time.sleep(pause)
             batch.load_own()
+        if not batch.errors.keys() <= self._known and self._storage_is_away(batch, refused):
+            self._wait_for_storage(batch)
         whole = not batch.missing
         while batch.missing:
             slot = batch.missing[0]
@@ -182,6 +248,41 @@ class SampleMender:
         if whole:
             self._note_fluke(fetched.batch)
         return collated
+
+    def _storage_is_away(self, batch: _Reloading, refused: set[str]) -> bool:
+        """The error's number is a hint. A sample that has just loaded and fails now is evidence."""
+        if any(isinstance(error, OSError) and error.errno in _STORAGE_ERRORS
+               for _, error in batch.errors.values()):
+            return True
+        witnesses = ((index, key and f'{key}/{slot}') for indices, key in reversed(self._recent)
+                     for slot, index in enumerate(indices) if _name(index) not in refused)
+        # Without seeds, a sample that fails by chance would look like an outage.
+        return not all(_loads(self._run, index, key)
+                       for index, key in itertools.islice(witnesses, _WITNESSES) if key)
+
+    def _wait_for_storage(self, batch: _Reloading) -> None:
+        run, (_, error) = self._run, next(iter(batch.errors.values()))
+        tell(run, f'RecoveryHook waits up to {describe_duration(_OUTAGE_SECONDS)} for the batch of '
+                  f'iteration {run.position.iter + 1}, on rank {run.ranks.rank}, because storage '
+                  f'seems to be away: {describe(error)}')
+        requests = run.shared(Supervisor).requests
+        deadline = time.monotonic() + _OUTAGE_SECONDS
+        while (batch.errors and time.monotonic() < deadline
+               and all(requests.reason(each) is None for each in SUSPENSIONS)):
+            time.sleep(_OUTAGE_PAUSE)
+            batch.load_own()
+        self._away.update(batch.errors)
+
+    def _is_healed(self, incident: Incident) -> bool:
+        """Whether the entry's sample loads again, so that it need not count against the budget.
+
+        That is asked only after an outage or a relaunch, or random failures would have no limit.
+        """
+        return bool(
+            incident.kind == 'sample' and incident.in_force and incident.error
+            and not incident.fatal and not incident.drawn
+            and (identity(incident) in self._earlier or _name(incident.samples[0]) in self._away)
+            and all(_loads(self._run, index, None) for index in incident.samples))
 
     def _stand_ins(self, indices: list[Any], slot: int) -> Iterator[Any]:
         yield from (*indices[slot + 1:], *indices[:slot])
@@ -228,7 +329,7 @@ class SampleMender:
         for index, error in batch.errors.values():
             files = files_of(dataset, index, error)
             failures.append(Incident(
-                'sample', [(iteration, iteration)], run.ranks.rank, [ledger.as_stored(index)],
+                'sample', [(iteration, iteration)], run.ranks.rank, [as_stored(index)],
                 files, transform_of(dataset, error), describe(error),
                 drawn=batch.drew(index, files) or None))
         with self._ledger.editing() as incidents:
@@ -237,14 +338,19 @@ class SampleMender:
             for incident in failures:
                 same = [each for each in (*earlier, *fresh)
                         if (each.files or each.samples) == (incident.files or incident.samples)]
-                own = next((each for each in same if each.rank == incident.rank
+                own = next((each for each in same if each.rank == incident.rank and not each.fatal
                             and each.samples == incident.samples), None)
                 if own is None:
                     fresh.append(incident)
                 elif not own.covers(iteration):
                     own.iterations += incident.iterations
                 news += [] if same else [incident]
-            stop = self._budgets.admit(incidents, *fresh) if fresh else None
+            if fresh and self._away.intersection(batch.errors) and self._budgets.used_up(
+                    [each for each in incidents if not self._is_healed(each)], *fresh):
+                raise LoadingError(
+                    'Storage is still away, so no more samples are replaced. Run the same command '
+                    f'when it is back. The last error: {fresh[-1].error}')
+            stop = fresh and self._budgets.admit(incidents, *fresh, forgiven=self._is_healed)
         if stop:
             raise RecoveryError(stop)
         self._known.update(batch.errors)

@@ -2,13 +2,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, Callable, Iterator
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from ..data import stock_samplers
 from ..data.cursor import Cursor
 from ..data.feed import Feed, Fetched
+from ..data.sample_notes import NotedBatch, SampleNotes, WithheldBatch
 from ..data.seeding import Seeds, generators_kept
 
 
@@ -41,6 +43,10 @@ class Batches:
         self.fresh_workers = False
         self.restarting = False
         self.feeds: dict[int, Feed] = {}  # by the id of the loader
+        self.iteration = 0  # from 1: the one whose batch was last asked for
+        self.notes: SampleNotes | None = None
+        # Whether no worker may load these indices for this iteration. A filter then has to.
+        self.withholds: Callable[[int, list[Any]], bool] = lambda iteration, indices: False
 
     def attach(self, loader: DataLoader, iterate: Callable[[], Iterator[Any]]) -> None:
         if id(loader) not in self.feeds:
@@ -61,6 +67,34 @@ class Batches:
         for batch_filter in self.filters:
             source = batch_filter(source)
         return source
+
+    def open_at(self, cursor: Cursor) -> Iterator[Fetched]:
+        """Returns the rest of the cursor's pass, which begins with this iteration's batch."""
+        loader = cursor.loader
+        feed = self.feeds[id(loader)]
+        if self.notes is not None:
+            self.notes.forget_samples()
+        elif loader.num_workers:
+            self.notes = SampleNotes.create()
+        if not isinstance(loader.dataset, IterableDataset):
+            feed.route = functools.partial(self._route, loader.batch_sampler is not None,
+                                           self.iteration)
+        try:
+            return cursor.open(feed, self.shield_workers)
+        finally:
+            feed.route = None
+
+    def _route(self, batched: bool, first: int, number: int, indices: list[Any], sent: Any) -> Any:
+        if self.withholds(first + number, indices):
+            return WithheldBatch()
+        if self.notes is not None and batched and isinstance(sent, list):
+            return NotedBatch(sent, self.notes, first + number)
+        return sent
+
+    def close(self) -> None:
+        self.order.end()
+        if self.notes is not None:
+            self.notes.close()
 
 
 class LoaderOrder:
@@ -143,8 +177,7 @@ class CursorOrder(LoaderOrder):
             if self._next_pass is not None and cursor.pass_number:
                 stock_samplers.tell_epoch(cursor.loader, cursor.pass_number)
                 self._next_pass(cursor.pass_number, cursor.delivered)
-            self._source = batches.training_pass(
-                lambda: cursor.open(batches.feeds[id(cursor.loader)], batches.shield_workers))
+            self._source = batches.training_pass(lambda: batches.open_at(cursor))
         return next(self._source, None)
 
     def end(self, next_epoch: int | None = None) -> None:

@@ -145,7 +145,7 @@ class Driver(Run):
         if self.closed:
             return
         self.closed = True
-        self.batches.order.end()
+        self.batches.close()
         with contextlib.ExitStack() as cleanup:  # in reverse, and all of it even if some raises
             cleanup.callback(self.patches.undo)
             for listener in self.listeners:
@@ -283,7 +283,7 @@ class Driver(Run):
             if self.pause_after_step and not self.complete:
                 raise Paused
         step = self.step = Step(self.position)
-        order = self.batches.order
+        order, self.batches.iteration = self.batches.order, self.position.iter + 1
         self.enter_phase('data')
         try:
             fetched = order.fetch()

@@ -6,11 +6,30 @@ import re
 import uuid
 from typing import Any
 
+from ..base.patching import class_names
+from ..data.sample_notes import Loading
 from ..gradients.naming import name_samples
 from ..run.protocol import Run
 from . import status
 
-_LOST_PEER = re.compile(r'Connection (closed|reset) by peer|remote process exited')
+_PEER_IS_GONE = re.compile(r'Connection (closed|reset) by peer|remote process exited')
+_TRANSPORTS = re.compile(r'/gloo/|NCCL')
+
+
+def is_lost_peer(run: Run, error: BaseException) -> bool:
+    """Whether a collective failed, which is most often the effect of another rank's failure."""
+    return run.ranks.size > 1 and isinstance(error, RuntimeError) and bool(
+        'DistError' in class_names(error) or _PEER_IS_GONE.search(str(error))
+        or _TRANSPORTS.search(str(error)))
+
+
+def fatal_samples(run: Run, error: BaseException) -> list[Loading]:
+    """Returns the samples over which loader workers died.
+
+    torch raises that in whatever the trainer is doing, which is mostly an earlier batch's step.
+    """
+    notes = run.batches.notes
+    return notes.of_dead_workers() if notes and isinstance(error, Exception) else []
 
 
 def _describe(run: Run, error: BaseException) -> str:
@@ -19,9 +38,13 @@ def _describe(run: Run, error: BaseException) -> str:
     return f'{type(error).__name__}: {error}'[:2000] + status.if_disk_is_full(run.work_dir)
 
 
-def _place(run: Run) -> str:
+def _place(run: Run, error: BaseException) -> str:
     parts = [f'on rank {run.ranks.rank}'] if run.ranks.size > 1 else []
-    if run.step is not None:
+    fatal = fatal_samples(run, error)
+    if fatal:
+        parts.append(f'while a worker was loading sample {fatal[0].sample} for iteration '
+                     f'{fatal[0].iteration}')
+    elif run.step is not None:
         parts.append(f'in the step after iteration {run.step.position.iter}')
         with contextlib.suppress(Exception):  # after a device fault the batch cannot be read
             parts.append(f'samples: {name_samples(run.step)}')
@@ -53,10 +76,10 @@ class FirstFailure:
         """
         run = self._run
         text = _describe(run, error)
-        own = text + _place(run)
+        own = text + _place(run, error)
         if run.ranks.size == 1:
             return {'state': 'failed', 'reason': own, **verdict}
-        if isinstance(error, RuntimeError) and _LOST_PEER.search(text):
+        if isinstance(error, RuntimeError) and _PEER_IS_GONE.search(text):
             own = f'{status.LOST_RANK}: {status.WHY_LOST}. Rank {run.ranks.rank} saw {text}'
         fields = {'state': 'failed', 'reason': own, **verdict}
         status.note_failure(run.work_dir, self.launch_id, fields)

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import enum
+from typing import Callable
 
 
 class Request(enum.IntEnum):
@@ -26,10 +27,12 @@ class Requests:
     def __init__(self) -> None:
         self._reasons: dict[Request, str] = {}
         self._unsent: list[Request] = []
+        self.on_add: Callable[[Request], None] = lambda request: None
 
     def add(self, request: Request, reason: str = '') -> None:
         self._reasons.setdefault(request, reason)
         self._unsent.append(request)
+        self.on_add(request)
 
     def take(self) -> int:
         """The bits of all that came since the last call."""

@@ -85,13 +85,14 @@ class SchedulerLink:
         return (self.cluster is not None and iteration % self._settings.cluster_interval == 0
                 and self.cluster.wants_stop())
 
-    def requeue(self, checkpoint: str | None, launches_without_progress: int) -> dict[str, bool]:
+    def requeue(self, checkpoint: str | None, launches_without_progress: int,
+                most: int = MOST_LAUNCHES_WITHOUT_PROGRESS) -> dict[str, bool]:
         """Returns what `status.json` says of it."""
         if self.cluster is None:
             return {'requeued': False}
         logger = self._run.logger
         try:
-            if launches_without_progress >= MOST_LAUNCHES_WITHOUT_PROGRESS:
+            if launches_without_progress >= most:
                 raise clusters.RequeueError(
                     f'{launches_without_progress} launches in a row have made no progress')
             self.cluster.requeue(checkpoint)

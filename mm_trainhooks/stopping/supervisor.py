@@ -20,7 +20,7 @@ from .agreement import Agreement
 from .failures import FirstFailure
 from .reporter import Reporter
 from .requests import SUSPEND, SUSPENSIONS, Request, Requests
-from .scheduler_link import SchedulerLink
+from .scheduler_link import MOST_LAUNCHES_WITHOUT_PROGRESS, SchedulerLink
 from .signals import SignalTrap
 
 _CTRL_C_EXIT_CODE = 130
@@ -44,6 +44,9 @@ class Supervisor(Listener):
         self.reporter: Reporter | None = None
         # Told of this rank's error; may say in status fields what is to become of the run.
         self.judge: Callable[[BaseException], dict[str, Any]] = lambda error: {}
+        # Whether periodic saves have to wait. All ranks must get the same answer.
+        self.holds_saves: Callable[[], bool] = lambda: False
+        self.most_idle_launches = MOST_LAUNCHES_WITHOUT_PROGRESS  # in a row, after failures
         self._agreement = Agreement(run.ranks)
         self._failures = FirstFailure(run)
         self.launch_id = self._failures.launch_id
@@ -60,6 +63,7 @@ class Supervisor(Listener):
     def on_load(self, run: Run) -> None:
         if self._locks.held and self.reporter is None:
             self.reporter = Reporter(run, self.requests, self.launch_id, self._locks.held[0])
+            self.reporter.note(most_idle_launches=self.most_idle_launches)
             self._failures.clear_earlier_launches()
 
     @property
@@ -69,6 +73,10 @@ class Supervisor(Listener):
     def _report(self, **fields: Any) -> None:
         if self.reporter is not None:
             self.reporter.update(**fields)
+
+    def note_incident(self, description: str) -> None:
+        """The run has got further without a save: it has found a way past a failure."""
+        self._report(incident=description, launches_without_progress=1)
 
     def on_start(self, run: Run) -> None:
         self.saver = Saver(run, self._resumer, self._note_save)
@@ -163,7 +171,8 @@ class Supervisor(Listener):
         if self.agreed & SUSPEND:
             self.saver.save_now()
             self._suspend(run)
-        self._periodic.save_if_due(self.take(Request.SAVE))
+        if not self.holds_saves():
+            self._periodic.save_if_due(self.take(Request.SAVE))
 
     def take(self, request: Request) -> bool:
         """Whether the ranks have agreed on `request` since it was last taken; alike on all."""

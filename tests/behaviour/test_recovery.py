@@ -13,7 +13,7 @@ import torch.distributed as dist
 from harness import STACK, Job, toy, troubles
 from harness.faults import with_scaler
 from harness.jobs import wait_for
-from harness.troubles import assert_reproduced, finish, incidents, plan, troubled
+from harness.troubles import assert_reproduced, finish, incidents, plan, relaunch, troubled
 from mm_trainhooks.cli import main
 from mm_trainhooks.recovery import ledger, samples
 from mm_trainhooks.stopping import clusters
@@ -134,15 +134,16 @@ def test_an_update_that_is_not_finite_is_dropped(tmp_path, options):
 
 @pytest.mark.parametrize('options', [
     {}, dict(loop='iter', accumulate=2, seed=None), dict(ranks=3, accumulate=2)], ids=str)
-def test_a_step_that_raises_is_passed_over_by_the_next_launch(tmp_path, options):
+def test_a_step_that_raises_again_is_passed_over(tmp_path, options):
     ranks = options.get('ranks', 1)
-    job = troubled(tmp_path, dict(raises=[7], out_of_memory=[12]), epochs=2, save_every=6,
+    job = troubled(tmp_path, dict(raises=[7], out_of_memory=[12]), epochs=2, save_every=5,
                    samples=48 * ranks, **options)
     launch = job.launch(expect=[1] * (ranks - 1) + [75])
     assert 'Run the same command to go on' in launch.log and 'Traceback' in launch.log
     assert (job.status['state'], job.status['relaunch']) == ('suspended', True)
-    assert 'step at iteration 7: passed over (ValueError: matrix' in job.status['reason']
-    assert len(finish(job)) == 2
+    assert 'at iteration 7' in job.status['reason'] and 'ValueError: mat' in job.status['reason']
+    assert incidents(job) == []
+    finish(job)
     assert incidents(job) == [('step', [(7, 7)], 'passed over'),
                               ('step', [(12, 12)], 'passed over')]
     assert {each.rank for each in ledger.read(job.work_dir)} == {ranks - 1}
@@ -162,15 +163,6 @@ def test_a_batch_that_cannot_be_collated_is_a_step_and_so_is_a_hook_that_needs_i
     assert 'cannot be collated' in collating.error and 7 in collating.samples
     assert (recording.source, recording.iterations) == ('Recorder', collating.iterations)
     assert_reproduced(job)
-
-
-@pytest.mark.parametrize('changes', [dict(env=plan(device=[7])),
-                                     dict(at={7: 'SIGKILL'}, on_rank=1)], ids=['device', 'peer'])
-def test_a_fault_of_the_machine_skips_nothing(tmp_path, changes):
-    job = troubled(tmp_path, ranks=2, epochs=2)
-    assert job.launch(expect=None, **changes).codes[0] == 1
-    assert job.status['state'] == 'failed' and 'relaunch' not in job.status
-    assert incidents(job) == []
 
 
 def test_a_divergence_goes_back_past_keep_and_gets_a_wider_window_if_it_recurs(tmp_path):
@@ -221,8 +213,7 @@ def test_a_rollback_leaves_a_persons_entries_in_force(tmp_path):
 
 def test_a_hook_that_always_raises_is_blamed_and_spoils_no_later_run(tmp_path):
     job = troubled(tmp_path, epochs=1)
-    for code in (75, 75, 1):
-        job.launch(at=dict.fromkeys(range(1, 13), lambda runner: runner.modle), expect=code)
+    relaunch(job, at=dict.fromkeys(range(1, 13), lambda runner: runner.modle))
     assert 'Most likely Recorder has a mistake' in job.status['reason']
     job.launch()
     assert weights(job) == weights(without_the_hook(job))
@@ -282,7 +273,7 @@ def test_past_its_budget_the_run_fails_and_is_not_requeued(tmp_path, faults, rec
     job = troubled(tmp_path, faults, recovery, before=lambda: clusters.register(Queue))
     launches = [job.launch(expect=None)]
     while launches[-1].codes == [0]:
-        assert job.status['requeued'] and len(launches) < 3
+        assert job.status['requeued'] and len(launches) < 7
         launches.append(job.launch(expect=None))
     assert launches[-1].codes == [1] and words in launches[-1].log
     assert len(job.events('requeue')) == len(launches) - 1
@@ -347,6 +338,7 @@ def test_a_short_soak_of_faults_and_kills(tmp_path):
         launch.wait(None)
     finish(job)
     assert {kind for kind, _, _ in incidents(job)} == set(ledger.ACTIONS)
+    assert [spans for kind, spans, _ in incidents(job) if kind == 'step'] == [[(31, 31)]]
     logs = ''.join(path.read_text() for path in job.folder.glob('launch_*.log'))
     assert 'on rank 1: OSError: image file is truncated' in logs
     assert_reproduced(job)

@@ -125,7 +125,7 @@ def test_the_job_has_a_say(tmp_path, field, value, launches, words):
         code, = launch.wait(None).codes
         if code:
             status.write(job.work_dir, {**job.status, field: value,
-                                        'reason': f'step at iteration {job.launches}: failed'})
+                                        'incident': f'step at iteration {job.launches}'})
         return code
 
     job = Launched(tmp_path, **SHORT)

@@ -4,9 +4,14 @@
 
 With several ranks, faults of the net strike rank 1 alone.
 """
+import errno
+import faulthandler
 import json
 import os
 import random
+import resource
+import signal
+import time
 from pathlib import Path
 
 import torch
@@ -26,9 +31,13 @@ def planned(fault):
     return json.loads(os.environ.get('TROUBLE', '{}')).get(fault, [])
 
 
+def iteration():
+    return _runners[0].iter + 1
+
+
 def due(fault):
     rank, size = rank_and_size()
-    return rank == size - 1 and _runners[0].iter + 1 in planned(fault)
+    return rank == size - 1 and iteration() in planned(fault)
 
 
 def plan(**faults):
@@ -42,13 +51,23 @@ class Net(toy.Net):
         if due('out_of_memory'):
             raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB')
         if due('device'):
-            raise RuntimeError('CUDA error: uncorrectable ECC error encountered')
+            raise RuntimeError('cuda runtime error (719) : unspecified launch failure')
+        if due('empty_cloud'):
+            raise RuntimeError('CUDA error: invalid configuration argument')
+        if due('aborts'):
+            os.abort()
+        if due('preempted'):
+            os.kill(os.getpid(), signal.SIGTERM)
+        if due('killed') or due('preempted'):
+            os.kill(os.getpid(), signal.SIGKILL)
+        while due('spins'):
+            pass
         losses = super().forward(x * float('nan') if due('nan') else x, y)
         if due('ruin'):  # a gradient that is finite, and far too large
             bias = self.head.bias
             losses['loss_cls'] = losses['loss_cls'] - 1e5 * (bias - bias.detach())[0]
         if planned('late'):
-            on = _runners[0].iter + 1 >= planned('late')[0]
+            on = iteration() >= planned('late')[0]
             losses['loss_late'] = on * (20 + 0.01 * self.head.weight.square().sum())
         return losses
 
@@ -58,6 +77,12 @@ class Decode:
         index, filename = results['index'], results['img_path']
         if index in planned('corrupt'):
             raise OSError(f'image file is truncated ({len(filename)} bytes not processed)')
+        if index in planned('deadly'):
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if index in planned('endless'):
+            time.sleep(600)
+        if index in planned('mounted') and Path(os.environ['TOY_TRACE']).with_name('away').exists():
+            raise OSError(errno.ENOENT, 'No such file or directory', filename)
         if index in planned('flaky'):
             mark = Path(os.environ['TOY_TRACE']).with_name(f'flaked_{index}')
             if not mark.exists():
@@ -105,6 +130,8 @@ def drive(runner, train):
     from . import main
 
     _runners[:] = [runner]
+    faulthandler.disable()  # pytest's; a real job has none
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     owner, name = ((main.stack.ToyMetric, 'compute_metrics') if STACK == 'engine'
                    else (main.stack.Validation, 'evaluate'))
     score = getattr(owner, name)
@@ -129,20 +156,29 @@ def incidents(job):
     return [(each.kind, each.iterations, each.action) for each in ledger.read(job.work_dir)]
 
 
-def finish(job, most=12):
-    """Launch for as long as the job asks for it, and return the logs."""
+def relaunch(job, most=16, **changes):
+    """Launch until the run has finished or has given up, and return the logs."""
     logs = []
     for _ in range(most):
-        logs.append(job.launch(expect=None).log)
-        if not job.status.get('relaunch'):
-            assert job.status['state'] == 'finished', logs[-1][-3000:]
+        logs.append(job.launch(expect=None, **changes).log)
+        if job.status['state'] == 'finished' or job.status.get('relaunch') is False:
             return logs
     raise AssertionError(f'the run does not end:\n{logs[-1][-3000:]}')
 
 
-def assert_reproduced(job, seconds=300, **changes):
+def finish(job, most=16):
+    logs = relaunch(job, most)
+    assert job.status['state'] == 'finished', logs[-1][-3000:]
+    return logs
+
+
+def in_force(job):
+    return [(each.kind, each.iterations) for each in ledger.read(job.work_dir) if each.in_force]
+
+
+def assert_reproduced(job, seconds=300, name='copy', **changes):
     """By one launch in a new work dir, with a copy of the ledger."""
-    copy = Job(job.folder / 'copy', **{**vars(job.options), **changes})
+    copy = Job(job.folder / name, **{**vars(job.options), **changes})
     copy.work_dir.mkdir()
     recorded = (job.work_dir / ledger.NAME).read_bytes()
     (copy.work_dir / ledger.NAME).write_bytes(recorded)

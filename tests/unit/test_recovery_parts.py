@@ -1,13 +1,16 @@
-"""The ledger's file, the loss watch, what pruning keeps, and who is to blame for an error."""
+"""The ledger's file, the loss watch, what pruning keeps, and how evidence is weighed."""
 import json
 import math
 import random
+from pathlib import Path
 
 import pytest
 
 from mm_trainhooks.checkpoints.rewind import Rewind
 from mm_trainhooks.hooks import RecoveryHook
-from mm_trainhooks.recovery import blame, ledger
+from mm_trainhooks.recovery import ledger
+from mm_trainhooks.recovery.budgets import Budgets
+from mm_trainhooks.recovery.casebook import MOST_IDLE_LAUNCHES, Casebook, Failure
 from mm_trainhooks.recovery.ledger import Incident, Ledger, LedgerError
 from mm_trainhooks.recovery.loss_watch import LossWatch, Update
 
@@ -16,7 +19,7 @@ def write(folder, *entries):
     (folder / ledger.NAME).write_text(json.dumps({'format': 1, 'incidents': entries}))
 
 
-def test_format_1_opens_and_is_written_as_it_was(tmp_path):
+def test_format_1_opens_and_its_entries_are_written_as_they_were(tmp_path):
     entries = [
         dict(kind='sample', iterations=[17, 53], rank=0, samples=[{'idx': 7}], source='Load',
              files=['données/\udcff 7.jpg'], error='OSError: "x"\n', action='replaced'),
@@ -25,11 +28,41 @@ def test_format_1_opens_and_is_written_as_it_was(tmp_path):
     with Ledger(tmp_path, [], pytest.fail).editing() as incidents:
         incidents.append(Incident('step', [(5, 5)]))
     assert json.loads((tmp_path / ledger.NAME).read_bytes()) == {
-        'format': 1, 'incidents': [*entries, dict(kind='step', iterations=[5],
+        'format': 2, 'incidents': [*entries, dict(kind='step', iterations=[5],
                                                   action='passed over')]}
 
 
+def test_format_2_opens_with_every_field():
+    """The file must keep working: never remake it."""
+    folder = Path(__file__).with_name('ledger_format_2')
+    stored = json.loads((folder / ledger.NAME).read_bytes())['incidents']
+    assert [each.stored() for each in ledger.read(folder)] == stored
+    assert [(each.kind, each.fatal, each.in_force) for each in ledger.read(folder)] == [
+        ('sample', True, True), ('step', None, True), ('divergence', None, False)]
+
+
+@pytest.mark.parametrize('text, words', [
+    ('{"incidents": [{"kind": "step", "iterations": 3, "iterations": 4}]}', 'is given twice'),
+    ('{"incidents": [{"kind": "step", "iterations": 3, "Iterations": 4}]}', 'is given twice'),
+    ('{"incidents": [], "incidents": []}', 'is given twice'),
+    ('{"incidents": [], "kind": "step", "iterations": 3}', '"kind" stands outside'),
+    ('{"incidents": [], "incident": [{"kind": "step"}]}', '"incident" stands outside'),
+    ('{"format": null, "incidents": []}', 'write "format": 2'),
+    ('{"format": 3, "incidents": []}', 'Upgrade'), ('[' * 99, 'nested')])
+def test_a_file_that_could_be_misread_is_refused(tmp_path, text, words):
+    (tmp_path / ledger.NAME).write_text(text)
+    with pytest.raises(LedgerError, match=words):
+        ledger.read(tmp_path)
+
+
+def test_flags_and_remarks_as_people_type_them(tmp_path):
+    (tmp_path / ledger.NAME).write_text(json.dumps({'comment': 'by hand', 'incidents': [
+        dict(kind='sample', iterations=3, samples=7, drawn=word) for word in ('True', 'false')]}))
+    assert [each.drawn for each in ledger.read(tmp_path)] == [True, None]
+
+
 @pytest.mark.parametrize('entry, words', [
+    (dict(kind='sample', iterations=3, samples=7, drawn='maybe'), 'give true or false'),
     (7, 'no object'), (dict(kind='step'), '"iterations" has null'),
     (dict(kind=['step'], iterations=3), '"kind" is'),
     (dict(kind='step', iteration=3), '"iteration" is unknown'),
@@ -59,10 +92,10 @@ def first_rise(loss, rate=lambda step: 0.1, steps=1500, epoch_at=None):
     watch, noise = LossWatch(4.0), random.Random(0)
     for step in range(1, steps):
         rise = watch.note(Update(step, loss(step, noise), rate(step), step == epoch_at), {})
-        if rise and not watch.explain(rise):
-            return rise
         if rise:
-            watch.accept(rise)
+            (watch.accept if watch.explain(rise) else watch.hold)(rise)
+        if watch.lasting(250):
+            return watch.lasting(0)
         if step % 97 == 0:
             watch, state = LossWatch(4.0), watch.state_dict()
             watch.load_state_dict(state)
@@ -86,6 +119,18 @@ def falling(step, noise):
     ids=['falling', 'near zero', 'across zero', 'negative', 'zero', 'heals', 'restarts', 'switch'])
 def test_a_healthy_loss_is_no_divergence(loss, options):
     assert first_rise(loss, **options) is None
+
+
+@pytest.mark.parametrize('seed', range(5))
+def test_hard_scenes_in_a_stream_are_no_divergence(seed):
+    draw = random.Random(seed)
+    scenes = [draw.lognormvariate(0, 0.7) for _ in range(150)]
+    assert first_rise(lambda step, noise: scenes[step // 40] * noise.lognormvariate(0, 0.2),
+                      steps=6000) is None
+
+
+def test_one_long_hard_scene_is_no_divergence():
+    assert first_rise(lambda step, noise: 1 + 9 * (700 <= step < 900)) is None
 
 
 @pytest.mark.parametrize('loss, latest', [
@@ -113,15 +158,34 @@ def test_a_checkpoint_is_outdated_by_what_it_trained():
     assert not rewind.outdates(99, [(5, 40)])
 
 
-@pytest.mark.parametrize('message, machine', [
-    ('CUDA out of memory. Tried to allocate 2.00 GiB', False),
-    ('CUDA error: out of memory', False), ('CUDA error: device-side assert triggered', False),
-    ('CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`', False),
-    ('The size of tensor a (3) must match the size of tensor b (4)', False),
-    ('CUDA error: unspecified launch failure', True), ('NCCL communicator was aborted', True),
-    ('DataLoader worker (pid 7) is killed by signal: Killed.', True)])
-def test_what_is_the_fault_of_the_machine(message, machine):
-    assert blame.is_machine_fault(RuntimeError(message)) == machine
+def test_a_checkpoint_that_left_out_restored_iterations_is_outdated():
+    rewind = Rewind(restored=[(10, 20)])
+    assert [rewind.outdates(iteration, [[10, 20]]) for iteration in (9, 10)] == [False, True]
+    assert not rewind.outdates(99, [])
+
+
+@pytest.mark.parametrize('witnessed, after_training, launches', [
+    (True, [True] * 9, 2), (False, [True] * 9, 3), (True, [True] + [False] * 8, 3),
+    (True, [False] * 9, 4), (False, [True] + [False] * 8, MOST_IDLE_LAUNCHES)])
+def test_how_many_failures_convict_a_step(tmp_path, witnessed, after_training, launches):
+    guilty = []
+    for trained in after_training:
+        casebook = Casebook.read(tmp_path)
+        suspect = casebook.add(Failure(Incident('step', [(7, 7)]), witnessed, trained))
+        guilty.append(suspect.is_guilty)
+        casebook.write(tmp_path)
+    assert guilty.index(True) + 1 == launches
+
+
+@pytest.mark.parametrize('max_samples, size, most', [(None, 32, 5), (None, 1000, 50),
+                                                     (None, 10 ** 6, 100), (20, 32, 20)])
+def test_the_share_of_the_dataset_that_may_be_replaced(max_samples, size, most):
+    budgets, incidents = Budgets(max_samples, 20, 3, lambda: size), []
+    endings = [budgets.admit(incidents, Incident('sample', [(1, 1)], samples=[index],
+                                                 error=f'KeyError: {index}'))
+               for index in range(most + 1)]
+    assert not any(endings[:-1])
+    assert f'{most + 1} of {most + 1} failed with KeyError: 0' in endings[-1]
 
 
 def test_arguments():

@@ -1,0 +1,157 @@
+"""Undoes what a step did to the plain attributes of a model's modules."""
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import OrderedDict, defaultdict, deque
+from typing import Any, Iterator
+
+import numpy as np
+import torch
+
+from ..base.attributes import is_machinery, is_the_stacks, loads_data, package_of
+from ..base.contents import has_values
+from ..base.torch_internals import MODULE_FIELDS
+
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque)
+_ABSENT = object()
+# These limits keep a step cheap. What lies beyond them is put back only if it was replaced whole.
+_DEEPEST = 3
+_MOST_ITEMS = 4096
+_MOST_ARRAYS = 32  # in one container
+_MOST_VALUES = 1 << 20  # in one tensor or array
+
+
+def _items(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _copy(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _same(one: Any, other: Any) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return (not value.requires_grad and value.layout == torch.strided and has_values(value)
+                and value.numel() <= _MOST_VALUES)
+    return type(value) is np.ndarray and value.size <= _MOST_VALUES and value.flags.writeable
+
+
+def _inner(value: Any) -> Any:
+    """Returns the container that `value` is, or the attributes of a helper object, or None."""
+    kind: Any = type(value)
+    if kind in _CONTAINERS:
+        return value if len(value) <= _MOST_ITEMS else None
+    if (not kind.__dictoffset__ or isinstance(value, (torch.nn.Module, torch.Tensor, dict))
+            or is_machinery(kind) or loads_data(kind) or is_the_stacks(kind)):
+        return None
+    return vars(value)
+
+
+def _put_back(container: Any, saved: Any, is_module: bool) -> None:
+    if not isinstance(container, dict):
+        container.clear()
+        container.extend(saved)
+    elif not is_module:
+        container.clear()
+        container.update(saved)
+    else:  # a name that has gone may be a layer now, and a method may be someone's patch
+        for name, value in list(container.items()):
+            if name not in MODULE_FIELDS and not callable(value):
+                if name in saved:
+                    container[name] = saved[name]
+                else:
+                    del container[name]
+
+
+class _Attributes:
+    """Those of one module, with the containers and helper objects below them."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._fields = vars(module)
+        self._walk()
+
+    def _walk(self) -> None:
+        self.containers: list[Any] = [self._fields]
+        self.arrays: list[Any] = []
+        level, seen = [[value for name, value in self._fields.items()
+                        if name not in MODULE_FIELDS]], {id(self._fields)}
+        for depth in range(_DEEPEST + 1):
+            found = []
+            for values in level:
+                arrays = list(filter(_is_array, values))
+                self.arrays += arrays if len(arrays) <= _MOST_ARRAYS else []
+                for inner in map(_inner, values) if depth < _DEEPEST else ():
+                    if inner is not None and id(inner) not in seen:
+                        seen.add(id(inner))
+                        found.append(inner)
+            self.containers += found
+            level = list(map(_items, found))
+        self.copies = list(map(_copy, self.containers))
+        self._views = list(map(_items, self.containers))
+        self._values = list(itertools.chain.from_iterable(self._views))
+
+    def refresh(self, copies_edited: bool) -> None:
+        """Most modules never change, and comparing identities is far cheaper than a walk."""
+        if not _same(list(itertools.chain.from_iterable(self._views)), self._values):
+            self._walk()
+        elif copies_edited:
+            self.copies = list(map(_copy, self.containers))
+
+
+class AttributeBackup:
+    """A running mean in a plain attribute keeps a NaN for ever, just as one in a buffer does."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._modules = [_Attributes(module) for module in model.modules()
+                         if package_of(type(module)) != 'torch' and not is_the_stacks(type(module))]
+        self._arrays: list[tuple[Any, Any]] = []  # each with a copy of its values
+        self._after: list[Any] | None = None  # copies from the end of a step that accumulated
+
+    def _slots(self) -> Iterator[tuple[Any, list[Any], int]]:
+        for module in self._modules:
+            for number, container in enumerate(module.containers):
+                yield container, module.copies, number
+
+    def save(self) -> None:
+        edited, self._arrays, self._after = self._after is not None, [], None
+        for module in self._modules:
+            module.refresh(edited)
+            for array in module.arrays:
+                self._arrays.append(
+                    (array, array.clone() if isinstance(array, torch.Tensor) else array.copy()))
+
+    def pause(self) -> None:
+        """A step has only accumulated. What hooks change before the next one is not its doing."""
+        self._after = [_copy(container) for container, _, _ in self._slots()]
+
+    def go_on(self) -> None:
+        """The next step of the accumulation begins."""
+        if self._after is None:  # nothing has been trained in it yet
+            self.save()
+            return
+        for (container, copies, number), after in zip(self._slots(), self._after):
+            if isinstance(container, dict):
+                copies[number] = {
+                    **{key: value for key, value in copies[number].items()
+                       if key in container or key not in after},
+                    **{key: value for key, value in container.items()
+                       if after.get(key, _ABSENT) is not value}}
+            elif not _same(container, after):
+                copies[number] = list(container)
+        self.pause()
+
+    def restore(self) -> None:
+        for container, copies, number in self._slots():
+            _put_back(container, copies[number], is_module=number == 0)
+        for array, before in self._arrays:
+            if array.shape != before.shape:
+                continue
+            if not isinstance(array, torch.Tensor):
+                array[...] = before
+            elif not torch.equal(array, before):
+                array.data.copy_(before)
