@@ -37,8 +37,19 @@ def _same(one: Any, other: Any) -> bool:
 def _is_array(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return (not value.requires_grad and value.layout == torch.strided and has_values(value)
-                and value.numel() <= _MOST_VALUES)
-    return type(value) is np.ndarray and value.size <= _MOST_VALUES and value.flags.writeable
+                and value.is_floating_point() and value.numel() <= _MOST_VALUES)
+    return (type(value) is np.ndarray and value.dtype.kind == 'f' and value.size <= _MOST_VALUES
+            and value.flags.writeable)
+
+
+def _is_counter(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, torch.Tensor) and value.numel() == 1
+                                  and value.dtype in (torch.int32, torch.int64))
+
+
+def _is_alike(container: Any, saved: Any) -> bool:
+    """Whether they have as many items, and None in the same places."""
+    return [each is None for each in _items(container)] == [each is None for each in _items(saved)]
 
 
 def _inner(value: Any) -> Any:
@@ -52,20 +63,18 @@ def _inner(value: Any) -> Any:
     return vars(value)
 
 
-def _put_back(container: Any, saved: Any, is_module: bool) -> None:
+def _put_back(container: Any, saved: Any, is_module: bool, counters_go_on: bool) -> None:
     if not isinstance(container, dict):
         container.clear()
         container.extend(saved)
-    elif not is_module:
-        container.clear()
-        container.update(saved)
-    else:  # a name that has gone may be a layer now, and a method may be someone's patch
-        for name, value in list(container.items()):
-            if name not in MODULE_FIELDS and not callable(value):
-                if name in saved:
-                    container[name] = saved[name]
-                else:
-                    del container[name]
+        return
+    kept = {name for name, value in container.items() if (counters_go_on and _is_counter(value))
+            or (is_module and (name in MODULE_FIELDS or callable(value)))}  # someone's patch
+    for name in container.keys() - saved.keys() - kept:
+        del container[name]
+    # A name that has left a module's attributes may be one of its layers now.
+    container.update({name: value for name, value in saved.items()
+                      if name not in kept and (name in container or not is_module)})
 
 
 class _Attributes:
@@ -101,6 +110,16 @@ class _Attributes:
             self._walk()
         elif copies_edited:
             self.copies = list(map(_copy, self.containers))
+
+    def restore(self) -> None:
+        """Counters go on, as the schedule does, or what failed at one count would fail for ever.
+
+        But if the step has made or resized something, a counter may stand for that.
+        """
+        pairs = list(zip(self.containers, self.copies))
+        alike = all(_is_alike(container, saved) for container, saved in pairs)
+        for container, saved in pairs:
+            _put_back(container, saved, container is self._fields, alike)
 
 
 class AttributeBackup:
@@ -146,8 +165,8 @@ class AttributeBackup:
         self.pause()
 
     def restore(self) -> None:
-        for container, copies, number in self._slots():
-            _put_back(container, copies[number], is_module=number == 0)
+        for module in self._modules:
+            module.restore()
         for array, before in self._arrays:
             if array.shape != before.shape:
                 continue

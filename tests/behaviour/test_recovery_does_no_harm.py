@@ -22,7 +22,7 @@ def healthy(job, **changes):
 
 @pytest.fixture(autouse=True)
 def classes(monkeypatch):
-    for kind in (Harder, Heavier, Running, Overflowing):
+    for kind in (Harder, Heavier, Running, Counting, Overflowing):
         monkeypatch.setattr(toy, kind.__name__, kind, raising=False)
     monkeypatch.setattr(samples, '_PAUSES', (0, 0))
     monkeypatch.setattr(samples, '_OUTAGE_PAUSE', 0.01)
@@ -97,6 +97,26 @@ def test_a_nan_batch_costs_one_update_though_attributes_hold_running_values(tmp_
     last = job.events('attributes')[-1]
     assert (last['steps'], last['switch']) == (12 - 2 * accumulate, 1.0)
     assert_reproduced(job, env={})
+
+
+class Counting(troubles.Net):
+    """Its own count of steps brings on the NaN."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.centre = 0, torch.zeros(())
+
+    def forward(self, x, y):
+        self.calls += 1
+        loss = super().forward(x * float('nan') if self.calls == 5 else x, y)['loss_cls']
+        self.centre = 0.9 * self.centre + 0.1 * loss.detach()
+        return {'loss_cls': loss - self.centre}
+
+
+def test_a_models_own_counter_goes_on_over_a_dropped_update(tmp_path):
+    job = troubled(tmp_path, net='harness.toy.Counting', epochs=1, **SHORT)
+    job.launch()
+    assert in_force(job) == [('update', [(5, 5)])]
 
 
 class Overflowing(troubles.Net):
