@@ -48,8 +48,11 @@ def _is_counter(value: Any) -> bool:
 
 
 def _is_alike(container: Any, saved: Any) -> bool:
-    """Whether they have as many items, and None in the same places."""
-    return [each is None for each in _items(container)] == [each is None for each in _items(saved)]
+    """Whether they have as many items, and None in the same places. Counters are left out."""
+    def form(items: Any) -> list[bool]:
+        return [each is None for each in _items(items) if not _is_counter(each)]
+
+    return form(container) == form(saved)
 
 
 def _inner(value: Any) -> Any:

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from harness import Job, toy, troubles
+from harness import STACK, Job, toy, troubles
 from harness.faults import with_scaler
 from harness.troubles import assert_reproduced, finish, in_force, incidents, plan, troubled
 from mm_trainhooks.recovery import ledger, samples
@@ -51,7 +51,13 @@ def test_a_rise_that_a_rollback_meets_again_is_the_datas(tmp_path):
 
 
 def test_a_loss_that_an_edit_of_the_config_raises_is_no_divergence(tmp_path):
-    job = troubled(tmp_path, **LONG)
+    def drive(runner, train):
+        if STACK == 'legacy':  # as its trainers do
+            heavier = any(isinstance(each, Heavier) for each in runner.model.modules())
+            runner.meta['config'] = f'model = dict(heavier={heavier})'
+        troubles.drive(runner, train)
+
+    job = troubled(tmp_path, drive=drive, **LONG)
     job.launch(at={70: 'SIGTERM'}, expect=75)
     assert "learns the loss's level anew" in job.launch(net='harness.toy.Heavier').log
     assert incidents(job) == []
