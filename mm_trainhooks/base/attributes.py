@@ -2,17 +2,17 @@
 from __future__ import annotations
 
 import array
-import dis
+import contextlib
 import functools
-import inspect
 import types
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 import torch
 
 from . import known_classes as known
 from .patching import patched_names
 
+T = TypeVar('T')
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, range, torch.dtype, torch.device,
                    torch.Size})
 PYTHON_ARRAYS = (bytearray, array.array)
@@ -20,11 +20,15 @@ _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.Bui
          functools.partial)
 
 
+def once_for_each_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    return functools.lru_cache(maxsize=None)(function)
+
+
 def package_of(kind: Any) -> str:
     return (getattr(kind, '__module__', None) or '').partition('.')[0]
 
 
-@functools.lru_cache(maxsize=None)
+@once_for_each_class
 def _slots(kind: Any) -> tuple[str, ...]:
     return tuple(name for base in kind.__mro__ if '__slots__' in vars(base)
                  for name, member in vars(base).items()
@@ -32,9 +36,11 @@ def _slots(kind: Any) -> tuple[str, ...]:
 
 
 def fields_of(instance: Any) -> dict[str, Any]:
-    """Without our own patches, and without calling any property."""
-    fields = {name: getattr(instance, name) for name in _slots(instance.__class__)
-              if hasattr(instance, name)}
+    """Without our own patches, and without calling a property or a `__getattr__`."""
+    fields = {}
+    for name in _slots(type(instance)):
+        with contextlib.suppress(AttributeError):  # it is not set
+            fields[name] = object.__getattribute__(instance, name)
     if type(instance).__dictoffset__:
         fields.update(vars(instance))
     for name in patched_names(instance):
@@ -45,13 +51,13 @@ def fields_of(instance: Any) -> dict[str, Any]:
 def put_field(instance: Any, name: str, value: Any) -> None:
     if isinstance(instance, type):
         setattr(instance, name, value)
-    elif name in _slots(instance.__class__):
+    elif name in _slots(type(instance)):
         object.__setattr__(instance, name, value)
     else:
         vars(instance)[name] = value
 
 
-@functools.lru_cache(maxsize=None)
+@once_for_each_class
 def is_machinery(kind: Any) -> bool:
     """Code, or an object that leads everywhere or belongs to one process: never walked into."""
     return (issubclass(kind, _CODE) or not (kind.__dictoffset__ or _slots(kind))
@@ -59,7 +65,7 @@ def is_machinery(kind: Any) -> bool:
                    for base in kind.__mro__))
 
 
-@functools.lru_cache(maxsize=None)
+@once_for_each_class
 def loads_data(kind: Any) -> bool:
     names = {name for base in kind.__mro__ for name in (base.__name__, *vars(base))}
     return bool(names & {'DataLoader', 'Dataset', 'Sampler'}) or (
@@ -68,15 +74,3 @@ def loads_data(kind: Any) -> bool:
 
 def is_the_stacks(kind: Any) -> bool:
     return package_of(kind) in known.STACK_PACKAGES
-
-
-@functools.lru_cache(maxsize=None)
-def set_by_the_stack(kind: Any) -> frozenset[str]:
-    """The attributes that a class's stock bases assign: times, paths and counters of a launch."""
-    members = (member for base in kind.__mro__ if is_the_stacks(base)
-               for member in vars(base).values())
-    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
-    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
-    return frozenset(code.co_names[argument] for code in codes
-                     for operation, argument in zip(code.co_code[::2], code.co_code[1::2])
-                     if operation == dis.opmap['STORE_ATTR'])

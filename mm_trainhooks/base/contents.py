@@ -17,6 +17,7 @@ from .patching import class_names
 from .torch_internals import is_inside_vmap
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_COLUMNS = 1021  # a prime, so that hardly any reordering keeps each value in its column
 _DEEPEST = 8  # objects within objects
 _VALUES = (torch.Tensor, np.generic, bool, int, float, complex, str, bytes, type(None))
 # An object with such a field is a dataset, an optimizer wrapper or a runner, and leads everywhere.
@@ -76,8 +77,8 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 def bytes_in(value: Any) -> int:
     """Of a tensor or an array of plain values. Anything else has 0."""
-    if isinstance(value, torch.Tensor) and has_values(value):
-        return value.numel() * value.element_size()
+    if issubclass(type(value), torch.Tensor) and has_values(value):
+        return (dense_values(value) if value.is_sparse else value).numel() * value.element_size()
     return value.nbytes if type(value) is np.ndarray and not value.dtype.hasobject else 0
 
 
@@ -108,13 +109,18 @@ def digest(value: Any) -> str:
 
 
 def checksum(values: Any) -> int:
-    """Of a tensor or an array. Computed where it is: cheap, and blind to a mere reordering."""
+    """Of a tensor or an array. A large tensor is summed where it is, in columns."""
     if isinstance(values, np.ndarray):
         return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+    places = checksum(values.detach().coalesce().indices()) if values.is_sparse else 0
     values = dense_values(values)
     if values.is_complex():
         values = torch.view_as_real(values)
     if values.is_floating_point():
         values = values if values.element_size() in _BITS else values.float()
         values = values.contiguous().view(_BITS[values.element_size()])
-    return int(values.sum())
+    values = values.reshape(-1)
+    whole = len(values) // _COLUMNS * _COLUMNS
+    if whole:
+        values = torch.cat([values[:whole].view(-1, _COLUMNS).sum(0), values[whole:].long()])
+    return places ^ checksum(values.cpu().numpy())

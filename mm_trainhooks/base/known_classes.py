@@ -24,9 +24,9 @@ MACHINERY = {'Packed', 'SharedBytes',  # our stand-ins for annotations
 # Where declared state points to one of these, each launch has its own.
 OF_THE_LAUNCH = {'Runner', 'BaseRunner', 'BaseLoop', 'ManagerMixin', 'Logger', 'Evaluator',
                  'Config', 'Registry', 'FileClient', 'SummaryWriter', 'ProcessGroup'}
-SYSTEM_PACKAGES = {'_io', 'io', 'logging', 'threading', 'queue', 'multiprocessing', 'concurrent',
-                   'subprocess', 'tempfile', 'socket', 'weakref', 'wandb', 'mlflow',
-                   'matplotlib', 'numba'}
+SYSTEM_PACKAGES = {'_io', 'io', '_csv', 'csv', 'logging', '_thread', 'threading', 'queue',
+                   'multiprocessing', 'concurrent', 'subprocess', 'tempfile', 'socket', 'weakref',
+                   'wandb', 'mlflow', 'matplotlib', 'numba'}
 
 # Hooks that keep the books of a launch, and that others call to log or to save.
 BOOKKEEPERS = {'LoggerHook', 'CheckpointHook', 'EvalHook', 'IterTimerHook'}

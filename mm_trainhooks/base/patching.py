@@ -2,9 +2,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
+from collections import Counter
 from types import FrameType
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 _ABSENT = object()
 _patched: dict[int, dict[str, Any]] = {}  # by the id of the target: the id of each value
@@ -58,5 +60,18 @@ def class_names(instance: Any) -> set[str]:
     return {base.__name__ for base in type(instance).__mro__}
 
 
+def numbered(prefix: str, hooks: Iterable[Any]) -> dict[str, Any]:
+    """Under names that last: hooks are counted within their class, so others may come and go."""
+    counts: Counter[str] = Counter()
+    named = {}
+    for hook in hooks:
+        name = type(hook).__name__
+        named[f'{prefix}.{name}.{counts[name]}'] = hook
+        counts[name] += 1
+    return named
+
+
 def has_state(owner: Any) -> bool:
-    return hasattr(owner, 'state_dict') and hasattr(owner, 'load_state_dict')
+    """Without calling a `__getattr__`, which may raise, or answer to any name."""
+    return all(inspect.getattr_static(owner, name, None) is not None
+               for name in ('state_dict', 'load_state_dict'))

@@ -1,17 +1,23 @@
 """Which checkpoints a run has, and in which order it should try them."""
 from __future__ import annotations
 
+import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterable, Mapping
 
+from ..run import ResumeError
 from . import format
 from .format import Line, Stamp
 from .reading import UnusableCheckpointError, read_meta
 from .rewind import Rewind
 
 _STOCK_NAME = re.compile(r'(epoch_\d+|iter_\d+|best_.*)\.pth')
+
+
+def is_checkpoint_name(name: str) -> bool:
+    return any(pattern.fullmatch(name) for pattern in (format.RESUME_NAME, _STOCK_NAME))
 
 
 @dataclass
@@ -65,10 +71,13 @@ def _template_pattern(template: str) -> re.Pattern[str]:
 class Catalog:
     """Only files named as checkpoints count: pretrained weights may lie in a work dir too."""
 
-    def __init__(self, folders: Mapping[Path, Iterable[str]], rewind: Rewind | None = None) -> None:
+    def __init__(self, folders: Mapping[Path, Iterable[str]], rewind: Rewind | None = None,
+                 run: str | None = None) -> None:
         self.folders = list(folders)
         self.rewind = rewind or Rewind()
+        self._run = run
         self.entries: list[Entry] = []
+        self.of_other_runs: list[Entry] = []
         self.unreadable: list[UnusableCheckpointError] = []
         for folder, templates in folders.items():
             patterns = [format.RESUME_NAME, _STOCK_NAME, *map(_template_pattern, templates)]
@@ -82,9 +91,12 @@ class Catalog:
 
     def _add(self, path: Path) -> None:
         try:
-            self.entries.append(Entry.read(path))
+            entry = Entry.read(path)
         except UnusableCheckpointError as error:
             self.unreadable.append(error)
+        else:
+            foreign = self._run and entry.stamp and entry.stamp.run not in (None, self._run)
+            (self.of_other_runs if foreign else self.entries).append(entry)
 
     def __bool__(self) -> bool:
         return bool(self.entries or self.unreadable)
@@ -94,7 +106,17 @@ class Catalog:
                    for line in [entry.line] if line is not None]
         if stamped:
             return max(stamped, key=lambda item: item[:2])[2]
-        return Line(ignored=self._left_by_an_earlier_run())
+        return Line(0 if self.entries else self._first_free_line(),
+                    ignored=self._left_by_an_earlier_run())
+
+    def _first_free_line(self) -> int:
+        """Someone who deletes the checkpoints to start over may well keep the best model."""
+        for path in (folder / format.BEST_MODEL for folder in self.folders):
+            with contextlib.suppress(ResumeError):
+                line = Entry.read(path).line if path.is_file() else None
+                if line is not None:
+                    return line.number + 1
+        return 0
 
     def _left_by_an_earlier_run(self) -> list[str]:
         """Stock files that are numbered higher, yet older, than the one marked as the latest."""

@@ -1,4 +1,4 @@
-"""Names and `meta` fields of checkpoint formats 1 and 2, which docs/checkpoints.md describes."""
+"""Names and `meta` fields of checkpoint formats 1 to 3, which docs/checkpoints.md describes."""
 from __future__ import annotations
 
 import re
@@ -8,10 +8,11 @@ from typing import Any, Sequence
 from ..run import ResumeError
 from ..run.events import Position
 
-FORMAT = 2
+FORMAT = 3
 KEY = 'mm_trainhooks'
 LATEST_LINK = 'latest_iter.pth'
-MODEL_FOLDER, LAST_MODEL = 'model', 'model_last.pth'  # CheckpointSaver's
+# These are CheckpointSaver's.
+MODEL_FOLDER, LAST_MODEL, BEST_MODEL = 'model', 'model_last.pth', 'model_best.pth'
 RESUME_NAME = re.compile(r'iter_(\d+)_epoch_(\d+)_inneriter_(\d+)\.pth')
 
 
@@ -22,7 +23,10 @@ def file_name(position: Position) -> str:
 
 def fingerprint(meta: dict[str, Any]) -> str:
     """Tells checkpoints apart by content, so that it survives a move or a copy."""
-    return '/'.join(str(meta.get(key)) for key in ('iter', 'epoch', 'time', 'seed'))
+    parts = [meta.get(key) for key in ('iter', 'epoch', 'time', 'seed')]
+    stamp = Stamp.of(meta, 'the checkpoint')
+    parts += [stamp.run, stamp.line.number] if stamp and stamp.run else []
+    return '/'.join(map(str, parts))
 
 
 @dataclass
@@ -37,6 +41,9 @@ class Line:
     ignored: list[str] = field(default_factory=list)
     # How often iterations were renumbered for another epoch length; later ones may be lower.
     renumbered: int = 0
+    # Its `load_from`, with a digest of that file: '' for none, and None where that is not known.
+    weights_path: str | None = None
+    weights_digest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,8 @@ class Stamp:
     # 'apart' under the file's own key, 'in ranks', 'left out' of a stock file, or None.
     observed: str | None = None
     gpu: str | None = None  # rank 0's, by name
+    run: str | None = None  # the id of the run
+    launch_seed: int | None = None  # under which the launch that wrote it built its model
 
     @classmethod
     def of(cls, meta: Any, path: object) -> Stamp | None:
@@ -74,7 +83,7 @@ class Stamp:
         stored = meta.get(KEY) if isinstance(meta, dict) else None
         if not stored:
             return None
-        if stored.get('format') not in (1, FORMAT):
+        if stored.get('format') not in range(1, FORMAT + 1):
             raise ResumeError(f'{path} has checkpoint format {stored.get("format")!r}, and this '
                               f'mm_trainhooks reads formats up to {FORMAT}. Upgrade mm_trainhooks.')
         values = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}

@@ -16,9 +16,9 @@ import uuid
 from pathlib import Path
 from typing import IO, Callable
 
+from ..base.files import LOCK_NAME
 from ..run import UnsupportedError
 
-LOCK_NAME = '.mm_trainhooks.lock'
 BEAT_SECONDS = 5
 SILENT_SECONDS = 60
 _HELD_ELSEWHERE = (errno.EACCES, errno.EAGAIN)

@@ -44,7 +44,7 @@ class UntrustedCheckpointError(ResumeError):
     """Loading would run code of the file's choosing."""
 
 
-def _trusted(name: str) -> bool:
+def is_trusted(name: str) -> bool:
     entries = filter(None, os.environ.get(TRUST_VARIABLE, '').split(os.pathsep))
     return not is_url(name) and any(files.is_inside(name, os.path.expanduser(entry))
                                     for entry in entries)
@@ -72,7 +72,7 @@ def load(file: BinaryIO, name: str, safe_globals: dict[str, Any], verify: bool =
         if zipped:
             _check_archive(file, verify)
         file.seek(0)
-        module = pickle if _trusted(name) else restricted_pickle(safe_globals)
+        module = pickle if is_trusted(name) else restricted_pickle(safe_globals)
         if _torch_heeds_pickle_module():
             return torch.load(file, map_location='cpu', pickle_module=module, **_OWN_FILTER)
         return torch_internals.load_with_pickle_module(file, module, zipped)

@@ -1,10 +1,11 @@
 """Writes checkpoints: temporary name, fsync, rename, then link, then prune."""
 from __future__ import annotations
 
-import contextlib
+import itertools
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Callable
+from typing import Any, BinaryIO, Callable, Sequence
 
 import torch
 
@@ -13,7 +14,7 @@ from ..run import ResumeError
 from ..run.events import Position
 from ..run.state import Checkpoint
 from . import format
-from .catalog import Entry
+from .catalog import Entry, is_checkpoint_name
 from .format import Line
 from .reading import UnusableCheckpointError
 from .rewind import Rewind
@@ -57,62 +58,93 @@ def duplicate(source: Path, target: Path) -> None:
         files.copy(source, target)
 
 
+@dataclass
+class Owner:
+    """A line of a run. Whatever writes or removes a checkpoint, the stack too, asks here first."""
+
+    run: str
+    line: Line
+    say: Callable[[str], None] = lambda message: None
+    named: Sequence[Path] = ()  # by the config or the command
+    # Files that failed verification are kept, and don't count towards `keep`.
+    damaged: set[Path] = field(default_factory=set)
+
+    def _other_owner(self, path: Path) -> str | None:
+        """A word for whose file this is, unless it is this line's."""
+        try:
+            entry = Entry.read(path)
+        except UnusableCheckpointError:
+            return 'damaged'
+        if path in self.damaged:
+            return 'damaged'
+        if entry.stamp is None or entry.line is None:
+            ignored = entry.fingerprint in self.line.ignored or (
+                self.line.number and not is_checkpoint_name(path.name))
+            return 'other' if ignored else None
+        if entry.stamp.run not in (None, self.run):
+            return f'run_{entry.stamp.run}'
+        return None if entry.line.number == self.line.number else f'line{entry.line.number}'
+
+    def may_remove(self, path: Path) -> bool:
+        if not path.is_file() or path.suffix not in ('.pth', '.pt'):
+            return True
+        return self._other_owner(path) is None and not any(
+            each.exists() and each.samefile(path) for each in self.named)
+
+    def make_room(self, path: Path, suffix: str | None = None) -> None:
+        """Names are positions, so a damaged file or one of another line may have this name."""
+        if path.is_file() and not path.is_symlink():
+            suffix = self._other_owner(path) or suffix
+            if suffix is not None:
+                names = (path.with_name(f'{path.name}.{suffix}{f".{count}" * (count > 1)}')
+                         for count in itertools.count(1))
+                aside = next(name for name in names if not os.path.lexists(name))
+                os.replace(path, aside)
+                self.damaged.discard(path)
+                self.say(f'The earlier {path} is kept as {aside.name}.')
+
+    def write(self, checkpoint: Checkpoint, path: Path, *copies: Path) -> None:
+        self.make_room(path)
+        write(checkpoint, path)
+        for copy in copies:
+            self.make_room(copy)
+            duplicate(path, copy)
+
+
 class Store:
     """The resume checkpoints in one folder."""
 
-    def __init__(self, folder: Path, keep: int, note_latest: Callable[[Path], None],
+    def __init__(self, folder: Path, owner: Owner, keep: int, note_latest: Callable[[Path], None],
                  warn: Callable[[str], None]) -> None:
         self.folder = folder
+        self._owner = owner
         self._keep = keep
         self._warn = warn
         self._note_latest = note_latest
-        # Files that failed verification are kept, and don't count towards `keep`.
-        self.damaged: set[Path] = set()
         self.rewind = Rewind()
 
-    def save(self, checkpoint: Checkpoint, position: Position, line: Line,
-             spare: Path | None) -> Path:
-        """`spare` is the file that the user named, which is never pruned."""
+    def save(self, checkpoint: Checkpoint, position: Position) -> Path:
         path = self.folder / format.file_name(position)
-        if path.exists():
-            self._make_room(path, line)
-        write(checkpoint, path)
+        self._owner.write(checkpoint, path)
         try:
             self.point_at(path)
-            self._prune(line, path, spare, position.iter)
+            self._prune(path, position.iter)
         except (OSError, ResumeError) as error:
             self._warn(f'{path.name} is saved, but tidying up after it failed: {error}')
         return path
-
-    def _make_room(self, path: Path, line: Line) -> None:
-        """Names are positions, so a damaged file or one of another line may have this name."""
-        suffix = 'damaged'
-        if path not in self.damaged:
-            with contextlib.suppress(UnusableCheckpointError):
-                other = Entry.read(path).line
-                if other is not None and other.number == line.number:
-                    return
-                suffix = 'other' if other is None else f'line{other.number}'
-        os.replace(path, path.with_name(f'{path.name}.{suffix}'))
-        self.damaged.discard(path)
 
     def point_at(self, path: Path) -> None:
         files.replace_link(self.folder / format.LATEST_LINK, path.name)
         self._note_latest(path)
 
-    def _prune(self, line: Line, newest: Path, spare: Path | None, now: int) -> None:
-        older = []
-        for path in self.folder.iterdir():
-            if format.RESUME_NAME.fullmatch(path.name) and path not in {newest, *self.damaged}:
-                try:
-                    entry = Entry.read(path)
-                except UnusableCheckpointError:
-                    continue
-                if entry.ours and entry.line and entry.line.number == line.number:
-                    older.append(entry)
-        older.sort(key=lambda entry: entry.recency(line), reverse=True)
+    def _prune(self, newest: Path, now: int) -> None:
+        older = [Entry.read(path) for path in self.folder.iterdir()
+                 if format.RESUME_NAME.fullmatch(path.name) and path != newest
+                 and self._owner.may_remove(path)]
+        older = sorted((entry for entry in older if entry.ours), reverse=True,
+                       key=lambda entry: entry.recency(self._owner.line))
         usable = [entry for entry in older if not entry.is_outdated(self.rewind)]
-        kept = {spare, *(entry.path for entry in usable[:self._keep - 1]),
+        kept = {*(entry.path for entry in usable[:self._keep - 1]),
                 *self.rewind.anchors(((entry.iter, entry.path) for entry in usable), now)}
         for entry in older:
             if entry.path not in kept:

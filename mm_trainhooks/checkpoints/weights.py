@@ -31,7 +31,7 @@ def nonfinite_in(checkpoint: Mapping[str, Any], exempt: Container[str]) -> list[
     """`exempt` names tensors that hold infinities by design, such as attention masks."""
     names = (name[len('module.'):] if key == 'ema_state_dict' else name
              for key in _WEIGHT_KEYS for name in nonfinite(checkpoint.get(key, {})))
-    return [name for name in dict.fromkeys(names) if name not in exempt] or nonfinite({
+    return [name for name in dict.fromkeys(names) if name not in exempt] + nonfinite({
         f"the optimizer's {key} for parameter {number}": value
         for each in optimizer_states(checkpoint) for number, state in each.get('state', {}).items()
         if isinstance(state, Mapping) for key, value in state.items()

@@ -2,12 +2,11 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from typing import Any
 
 from ..base import arguments, files
-from ..checkpoints import store
-from ..checkpoints.format import LAST_MODEL, MODEL_FOLDER
-from ..checkpoints.lock import check_folder
+from ..checkpoints.format import BEST_MODEL, LAST_MODEL, MODEL_FOLDER
 from ..checkpoints.metric_rule import rule_for
 from ..checkpoints.snapshot import on_cpu
 from ..resume.collector import NonFiniteError
@@ -37,20 +36,19 @@ class CheckpointSaver(Listener):
         if self.metric is not None and self.rule is None and rule_for(self.metric) is None:
             raise ValueError(f"metric={metric!r} doesn't say whether more is better; add "
                              "rule='greater' or rule='less'")
-        self._state: dict[str, Any] = {'best_score': None, 'owed': [], 'rounds': 0}
+        self._state: dict[str, Any] = {'best_score': None, 'best_of': None, 'owed': [], 'rounds': 0}
         self._problem: str | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return self._state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state = state
+        self._state = {**self._state, **state}
 
     def on_setup(self, run: Run) -> None:
         run.shared(Resumer)
 
     def on_start(self, run: Run) -> None:
-        run.ranks.decide(lambda: check_folder(run.work_dir))
         if run.ranks.is_main:
             files.remove_partials(run.work_dir / MODEL_FOLDER)
 
@@ -68,15 +66,15 @@ class CheckpointSaver(Listener):
         if not run.by_epoch:
             self._state['rounds'] += 1
             self._round_ends(self._state['rounds'], f'iter_{run.position.iter}.pth')
-        score, self._problem = run.ranks.decide(lambda: self._new_best(run, metrics))
-        if score is not None:
-            self._state['best_score'] = score
-            self._owe('model_best.pth')
+        best, self._problem = run.ranks.decide(lambda: self._new_best(run, metrics))
+        if best is not None:
+            self._state['best_score'], self._state['best_of'] = best
+            self._owe(BEST_MODEL)
         elif self._problem:
             self._owe()
 
-    def _new_best(self, run: Run, metrics: dict[str, Any]) -> tuple[float | None, str | None]:
-        """The score if it is the best so far, and what is wrong with `metric`, if anything."""
+    def _new_best(self, run: Run, metrics: dict[str, Any]) -> tuple[Any, str | None]:
+        """A score that is the best so far, with its name and rule, and what is wrong, if any."""
         scores = {name: float(value) for name, value in metrics.items()
                   if isinstance(value, numbers.Real) or getattr(value, 'ndim', None) == 0}
         if not scores:
@@ -87,17 +85,26 @@ class CheckpointSaver(Listener):
         if self.metric is not None and len(names) != 1:
             return None, (f'metric={self.metric!r} names {len(names)} of the validation results; '
                           f'use one of {", ".join(scores)}')
-        name = str(names[0])
+        old = self._state['best_of']
+        name = old[0] if old and self.metric is None else str(names[0])
+        if name not in scores:
+            run.warn(f'This validation has no {name!r}, by which CheckpointSaver picks the best '
+                     'model, so it does not count. To pick by another score, set metric.')
+            return None, None
         rule, score, best = self.rule or rule_for(name), scores[name], self._state['best_score']
         if rule is None:
             run.warn(f'CheckpointSaver keeps no best model: set metric and rule, because '
                      f"{name!r} doesn't say whether more is better.")
             return None, None
-        if math.isnan(score) or not (
-                best is None or (score > best if rule == 'greater' else score < best)):
+        if math.isnan(score):
+            return None, None
+        if old and tuple(old) != (name, rule):
+            run.shared(Resumer).owner.make_room(run.work_dir / MODEL_FOLDER / BEST_MODEL,
+                                                re.sub(r'\W', '_', old[0]))
+        elif best is not None and not (score > best if rule == 'greater' else score < best):
             return None, None
         run.say(f'Best {name} so far: {score:.6g} ({rule} is better).')
-        return score, None
+        return (score, (name, rule)), None
 
     def on_safe_point(self, run: Run, between_steps: bool) -> None:
         if self._state['owed'] and not run.validation_pending:
@@ -110,16 +117,14 @@ class CheckpointSaver(Listener):
     def _write(self, run: Run) -> None:
         names, self._state['owed'] = self._state['owed'], []
         run.enter_phase('saving')
-        collector = run.shared(Resumer).collector
-        checkpoint = collector.collect()
+        resumer = run.shared(Resumer)
+        checkpoint = resumer.collector.collect()
 
         def write() -> None:
             assert checkpoint is not None
             first, *others = (run.work_dir / MODEL_FOLDER / name for name in names)
             try:
-                store.write(collector.finish(on_cpu(checkpoint)), first)
-                for path in others:
-                    store.duplicate(first, path)
+                resumer.owner.write(resumer.collector.finish(on_cpu(checkpoint)), first, *others)
             except (NonFiniteError, OSError) as error:
                 run.logger.error('%s could not be saved: %s', ', '.join(names), error)
             else:

@@ -78,7 +78,7 @@ class LogKeeper(LogCloser):
         if not run.ranks.is_main:
             return
         self._saved = _our_part(checkpoint, path)
-        self.records = records = Records(run.work_dir)
+        self.records = records = Records(run.work_dir, run.warn)
         original = records.part_from_original()
         if original:
             run.say(f'This work dir is a copy of {original}, and keeps logs and tracker runs of '
@@ -124,6 +124,9 @@ class LogKeeper(LogCloser):
                     origin.records, origin.record = records, record
         record.saved = True
         return record
+
+    def on_stock_save(self, run: Run, meta: dict[str, Any]) -> None:
+        self.on_saved(run)
 
     def on_saved(self, run: Run) -> None:
         if self._chosen and not self.record.saved:

@@ -16,10 +16,11 @@ from ..checkpoints.plain import map_tensors
 from ..run.events import Listener, Step
 from ..run.protocol import Run
 from .observed.carrier import Carrier
+from .observed.edits import Edits
 
 
 class BucketWarmup(Listener):
-    def __init__(self, carrier: Callable[[], Carrier | None]) -> None:
+    def __init__(self, carrier: Callable[[], Carrier]) -> None:
         self._carrier = carrier
 
     def on_step_begin(self, run: Run, step: Step) -> None:
@@ -33,13 +34,13 @@ class BucketWarmup(Listener):
             _pass_without_trace(run, step, self._carrier())
 
 
-def _pass_without_trace(run: Run, step: Step, carrier: Carrier | None) -> None:
+def _pass_without_trace(run: Run, step: Step, carrier: Carrier) -> None:
     modules = {'model': run.model}
     owners = [*run.state.stateful().values(), rank_state.ZeroGradients(run.model)]
     states = [copy.deepcopy(owner.state_dict()) for owner in owners]
     buffers = map_tensors(rank_state.module_parts(modules, lambda _, value: value), torch.clone)
     observed = {name: rank_state.part_of(value, name, lambda _, item: item)
-                for name, value in (carrier.collect() if carrier else {}).items()}
+                for name, value in carrier.collect().items()}
     observed = map_tensors(observed, torch.clone)
     run.step = None  # so that whatever watches steps leaves this pass alone
     try:
@@ -50,7 +51,6 @@ def _pass_without_trace(run: Run, step: Step, carrier: Carrier | None) -> None:
         parameter.grad = None
     with torch.no_grad():
         rank_state.load_module_parts(modules, buffers)
-    if carrier is not None:
-        carrier.restore(lambda name: rank_state.value_of(observed[name], run.device))
+    carrier.restore(lambda name: rank_state.value_of(observed[name], run.device), Edits())
     for owner, state in zip(owners, states):
         owner.load_state_dict(state)

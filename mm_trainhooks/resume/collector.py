@@ -8,11 +8,12 @@ from ..base import units
 from ..base.devices import gpu_name
 from ..base.text import name_some
 from ..checkpoints import format, live, objects, rank_state
-from ..checkpoints.format import Line, Stamp
+from ..checkpoints.format import Stamp
 from ..checkpoints.late_keys import LateKeys
 from ..checkpoints.plain import DROP, Keys, on_device, to_plain
 from ..checkpoints.reading import TRUST_VARIABLE
-from ..checkpoints.weights import nonfinite_in
+from ..checkpoints.store import Owner
+from ..checkpoints.weights import buffer_slots, nonfinite_in
 from ..data.cursor import Cursor
 from ..data.datasets import DrawnIndices
 from ..run.protocol import Run
@@ -43,10 +44,11 @@ class Collector:
 
     late_keys: LateKeys
 
-    def __init__(self, run: Run, cursor: Cursor, line: Line) -> None:
+    def __init__(self, run: Run, cursor: Cursor, owner: Owner, launch_seed: int) -> None:
         self._run = run
         self.cursor = cursor
-        self.line = line
+        self.line, self._run_id = owner.line, owner.run
+        self.launch_seed = launch_seed
         self.infinite_by_design = infinite_by_design(run)
         # A runner built by hand has no config text in which a change would show.
         self.base_rates = sorted({
@@ -56,11 +58,13 @@ class Collector:
         self._drawn = DrawnIndices(run.loader.dataset)
         settings = run.shared(Settings)
         self.observer = Observer(run)
-        self.switches = Switches(run, self.observer)
-        self.carrier = Carrier(run, self.observer, settings.forget) if settings.carry else None
+        self.carrier = Carrier(run, self.observer, settings.carry, settings.forget)
+        self.switches = Switches(run, self.observer, self.carrier, settings.forget)
+        self._buffers: set[str] = set()
         self._gaps: list[str] = []
         self._told: set[str] = set()
         self._told_what_is_carried = False
+        self._told_of_the_launch: set[str] = set()
 
     @property
     def geometry(self) -> Geometry:
@@ -70,8 +74,7 @@ class Collector:
         """Once the hooks have set themselves up."""
         self.observer.begin()
         self.switches.watch()
-        if self.carrier is not None:
-            self._run.listen(self.carrier)
+        self._run.listen(self.carrier)
 
     def tell_gaps(self, gaps: Iterable[str]) -> None:
         """Each once a launch."""
@@ -128,11 +131,16 @@ class Collector:
                                               keep)}
 
     def _observed_parts(self) -> rank_state.Parts:
-        if self.carrier is None or not self.observer.began:
+        if not self.observer.began:
             return {}
         parts = {name: rank_state.part_of(value, name, self._keep_with_warning)
                  for name, value in self.carrier.collect().items()}
-        self._gaps += self.carrier.gaps
+        self._gaps += [*self.switches.gaps, *self.carrier.gaps]
+        left = [name for name in self.carrier.of_the_launch if name not in self._told_of_the_launch]
+        if left:
+            self._told_of_the_launch.update(left)
+            self._run.say('Checkpoints leave out what was taken for a time, a path, a handle, a '
+                          f'secret or the predictions of this launch: {name_some(left, 12)}.')
         if self.carrier.carried and not self._told_what_is_carried:
             self._told_what_is_carried = True
             self._run.say(f'Checkpoints also carry {units.size(self.carrier.size)} that training '
@@ -145,13 +153,14 @@ class Collector:
             writer, run.position, self.line, seeds.seed, seeds.steps_differ_by_rank,
             exact=run.shared(Settings).exact, by_epoch=run.by_epoch, max_epochs=run.max_epochs,
             max_iters=run.max_iters, base_rates=self.base_rates, geometry=self.geometry._asdict(),
-            gpu=gpu_name(run.device), passed_over=run.shared(Settings).rewind.passed_over,
+            gpu=gpu_name(run.device), run=self._run_id, launch_seed=self.launch_seed,
+            passed_over=run.shared(Settings).rewind.passed_over,
             gradients_pending=run.gradients_pending, ranks=ranks, **more).stored()
 
     def collect(self, ended: str | None = None) -> Checkpoint | None:
         """Every rank calls; rank 0 gets it. Tensors are live; all else is a copy."""
         run = self._run
-        stock = run.state.collect()
+        stock, self._buffers = run.state.collect(), set(buffer_slots(run.model))
         ranks = rank_state.gather(run.ranks, self._parts(), lambda: rank_state.module_parts(
             run.state.modules(), self._keep_with_warning))
         observed = self._observed_parts()
@@ -175,8 +184,13 @@ class Collector:
     def finish(self, checkpoint: Checkpoint) -> Checkpoint:
         """The slow last touches, for any thread. Raises NonFiniteError."""
         names = nonfinite_in(checkpoint, self.infinite_by_design)
+        weights = [name for name in names if name not in self._buffers]
+        if weights:
+            raise NonFiniteError(f'these weights are not finite: {name_some(weights)}')
         if names:
-            raise NonFiniteError(f'these weights are not finite: {name_some(names)}')
+            self._run.warn_once('buffers', (
+                f'These buffers are not finite: {name_some(names)}. They are saved as they are. '
+                'Training may not read them, but validation does. RecoveryHook prevents this.'))
         if self._run.state.meta_is_json:
             stamp = checkpoint['meta'][format.KEY]
             stamp['ranks'] = rank_state.as_text(stamp['ranks'])
@@ -186,7 +200,7 @@ class Collector:
         """Rank 0 alone. True if the file lacks state, so that one of ours should follow it."""
         run = self._run
         observed = self._observed_parts()
-        too_large = self.carrier is not None and self.carrier.size > _MOST_BYTES_IN_A_STOCK_FILE
+        too_large = self.carrier.size > _MOST_BYTES_IN_A_STOCK_FILE
         self.tell_gaps(self._gaps)
         parts = {**self._parts(), **({} if too_large else observed)}
         lacks_state = run.gradients_pending or run.ranks.size > 1 or too_large or (

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..base.contents import has_values
 from ..base.devices import gpu_name
 from ..base.text import name_some
 from ..checkpoints import config_diff, format, live, rank_state
@@ -27,12 +28,10 @@ from . import self_check
 from .collector import CURSOR, LATE_KEYS, STOCK_KEYS, SWITCHES, Collector
 from .geometry import Geometry, carry_over
 from .observed.carrier import INDEX
+from .observed.edits import Edits
 
-# These differ from launch to launch, and say nothing about the experiment.
-_LAUNCH_KEYS = ('resume', 'load_from', 'resume_from', 'auto_resume', 'launcher', 'work_dir',
-                'seed', 'gpu_ids')
-_WITHOUT_EFFECT = re.compile(r'workers|save_every$|time_limit$|keep$|^log|\.logger\.')
-_MAY_RESHAPE = re.compile(r'^(model|train_dataloader|data\.train)')
+_INPUTS = re.compile(r'model|train_dataloader|data\.')
+_WHOLE_OR_TEXT = re.compile(r'(?!-?\d*\.\d|-?\d+e-|True|False)')
 _MOST_CHANGES_SHOWN = 40
 
 
@@ -49,12 +48,17 @@ class Restorer:
         self._parts = self._stored.parts(run.ranks.rank)
         observed = rank_state.StoredRanks(checkpoint.pop(format.KEY, []), path)
         self._parts.update(observed.parts(run.ranks.rank))
-        self._changed_keys = self._report_config_changes()
-        self.same_config = all(map(_WITHOUT_EFFECT.search, self._changed_keys))
+        old_text = checkpoint['meta'].get(run.state.config_key) or ''
+        self._changes = config_diff.changes(old_text, run.config_text)
+        self._report_config_changes()
+        self.edits = config_diff.edits(old_text, run.config_text)
+        self.same_config = not self.edits
         self.switches = self._part(SWITCHES)  # None in a file that notes none
         self.is_after_a_switch = bool(self.switches and (
-            self.switches['records'] or self.switches['groups']))
-        self._old_batch_size: int | None = None  # if this rank now gets other batches
+            self.switches['records'] or self.switches['groups'] or any(
+                name.startswith(f'{INDEX}:data') for name in self._parts)))
+        seed = self.stamp.seed if self.stamp else checkpoint['meta'].get('seed')
+        self._new_seed = seed is not None and int(seed) != collector.cursor.seeds.seed
         self._has_late_keys = False
         self.inexact: list[str] = []
         self.new_schedule = False
@@ -73,7 +77,30 @@ class Restorer:
         self._move_to_devices()
         self._run.state.restore_progress(self._checkpoint, self._run.position)
 
-    def check_fit(self) -> None:
+    def load_what_fits(self) -> None:
+        """For hooks that read the weights before the whole file can be loaded."""
+        model = self._run.model
+        saved = with_keys_of(model, self._run.state.live_weights(self._checkpoint))
+        with torch.no_grad():
+            for key, own in model.state_dict().items():
+                if torch.is_tensor(own) and has_values(own) and own.shape == getattr(
+                        saved.get(key), 'shape', None):
+                    own.copy_(saved[key])
+
+    def replay_switches(self) -> None:
+        """Make the run what the file was saved from, as far as loading it depends on that."""
+        switches = self._collector.switches
+        missed = switches.replay(self.switches, self._run.position)
+        self.inexact += missed if self.same_config else []
+        self._restore_attributes()
+        switches.add_groups(self.switches)
+
+    def load(self, unstamped: list[str]) -> None:
+        self._check_fit()
+        self._place_data(unstamped)
+        self._load_through_the_stack()
+
+    def _check_fit(self) -> None:
         """Raises if the file belongs to another model or optimizer."""
         checkpoint = self._checkpoint
         checkpoint['state_dict'] = with_keys_of(self._run.model, checkpoint['state_dict'])
@@ -84,7 +111,7 @@ class Restorer:
             raise ResumeError(f'{self._path} holds the state of {other}. Undo the change, or use '
                               'another work dir with load_from.')
 
-    def place_data(self, unstamped: list[str]) -> None:
+    def _place_data(self, unstamped: list[str]) -> None:
         run, line = self._run, self._collector.line
         run.position = self._place_cursor()
         if self.renumbered:
@@ -97,24 +124,40 @@ class Restorer:
         pending = self.stamp.validation_pending if self.stamp else None
         if pending is None:
             pending = run.state.validation_owed(self._checkpoint, run.position)
-        elif pending and (self._changed_keys or not run.config_text):
+        elif pending and (self._changes or not run.config_text):
             pending = run.state.validation_due(run.position)
         run.validation_pending = pending
 
-    def load(self) -> None:
+    def _load_through_the_stack(self) -> None:
         run = self._run
         self._move_to_devices()
         rank_state.fit_buffers(run.model, self._checkpoint['state_dict'])
         for parameter in run.model.parameters():
             parameter.grad = None  # of an earlier call of train() that failed
-        old_rates, rates = self.stamp and self.stamp.base_rates, self._collector.base_rates
-        rescheduled = self.renumbered or old_rates not in (None, rates) or any(
-            f'{key}.'.replace('[', '.').startswith(f'{prefix}.')
-            for key in self._changed_keys for prefix in run.state.schedule_keys)
         self.new_schedule = run.state.restore(self._checkpoint, self._path, run.position,
-                                              rescheduled)
+                                              self._is_rescheduled())
         self._restore_parts()
         self._note_gaps()
+
+    def _is_rescheduled(self) -> bool:
+        old_rates, rates = self.stamp and self.stamp.base_rates, self._collector.base_rates
+        return self.renumbered or old_rates not in (None, rates) or any(
+            f'{key}.'.replace('[', '.').startswith(f'{prefix}.')
+            for key in self._changes for prefix in self._run.state.schedule_keys)
+
+    def _restore_attributes(self) -> None:
+        run, collector, stamp = self._run, self._collector, self.stamp or Stamp()
+        old, new = Geometry(**stamp.geometry), collector.geometry
+        inputs = [key for key in self.edits if _INPUTS.match(key)]
+        regrouped = old[:2] != new[:2] and old.world_size is not None
+        length = (stamp.max_iters, stamp.max_epochs) != (run.max_iters, run.max_epochs)
+        self.inexact += collector.carrier.restore(self._part, Edits(
+            config=not self.same_config, inputs=bool(inputs) or regrouped, length=length,
+            schedule=length or regrouped or self._is_rescheduled(),
+            seed=stamp.launch_seed != collector.launch_seed,
+            # A shape does not follow from a fraction or a flag.
+            sizes=any(all(map(_WHOLE_OR_TEXT.match, self.edits[key])) for key in inputs),
+            old_batch_size=(old.batch_size or 0) if regrouped else None), collector.switches.made)
 
     def _move_to_devices(self) -> None:
         """What hooks added to the file goes back to where it was, for `after_load_checkpoint`."""
@@ -131,24 +174,23 @@ class Restorer:
         with torch.no_grad():
             rank_state.load_module_parts(self._run.state.modules(), self._parts)
 
-    def undo_hooks(self, reload: bool) -> None:
+    def undo_hooks(self, reload_optimizer: bool = False) -> None:
         """Bring all that is saved back to the file's state, and raise if that fails."""
-        run, carrier = self._run, self._collector.carrier
+        run = self._run
         if self._has_late_keys:
             self._fit_late_keys()
-        if reload or self._differences():
-            run.state.restore_again(self._checkpoint, optimizer=not self.new_schedule)
+        differences = self._differences()
+        if (differences or reload_optimizer) and not self.new_schedule:
+            run.state.restore_optimizers(self._checkpoint)
+        if differences:
+            run.state.restore_weights(self._checkpoint)
             differences = self._differences()
             if differences:
                 raise ResumeError(
                     f'{self._path} did not load: {name_some(differences)} still differ from the '
                     'file. Look for a `resume`, `load_state_dict` or `_load_from_state_dict` of '
                     "the project's own that leaves them out or changes them.")
-        if carrier is not None:
-            reshaped = any(_MAY_RESHAPE.search(key) and not _WITHOUT_EFFECT.search(key)
-                           for key in self._changed_keys)
-            self.inexact += carrier.restore(self._part, self.same_config, self._old_batch_size,
-                                            reshaped)
+        self._restore_attributes()
         self._restore_parts()
 
     def _differences(self) -> list[str]:
@@ -171,7 +213,7 @@ class Restorer:
         old = sorted(len(group['params']) for group in self._saved_groups())
         new = sorted(len(group['params']) for optimizer in self._run.optimizers
                      for group in optimizer.param_groups)
-        if any(key.endswith('optimizer.type') for key in self._changed_keys):
+        if any(key.endswith('optimizer.type') for key in self._changes):
             return 'an optimizer of another type'
         return None if old == new else (
             f'an optimizer with {sum(old)} parameters in {len(old)} groups, and this one has '
@@ -219,19 +261,14 @@ class Restorer:
             raise ResumeError(f'{self._path} is from a run that counted {was}, and this one '
                               f'counts {now}. Use another work dir, with load_from.')
 
-    def _report_config_changes(self) -> list[str]:
-        run = self._run
-        old_text = self._checkpoint['meta'].get(run.state.config_key) or ''
-        changes = {key: change
-                   for key, change in config_diff.changes(old_text, run.config_text).items()
-                   if key not in _LAUNCH_KEYS}
+    def _report_config_changes(self) -> None:
+        run, changes = self._run, self._changes
         if changes:
             lines = [f'  {key}: {old} -> {new}' for key, (old, new) in changes.items()]
             if len(lines) > _MOST_CHANGES_SHOWN:
                 lines[_MOST_CHANGES_SHOWN:] = [f'  and {len(lines) - _MOST_CHANGES_SHOWN} more']
             run.say('\n'.join(['The config has changed since the checkpoint:', *lines]),
                     logging.WARNING)
-        return list(changes)
 
     def _place_cursor(self) -> Position:
         run, cursor, new = self._run, self._collector.cursor, self._collector.geometry
@@ -239,8 +276,10 @@ class Restorer:
         if self.stamp:
             position, old = self.stamp.position, Geometry(**self.stamp.geometry)
             state = rank_state.value_of(self._parts[CURSOR])
-            if new.changes_since(old) and state['delivered']:
+            if (new.changes_since(old) or self._new_seed) and state['delivered']:
                 state['samplers'] = []  # they hold a place in an order that is no more
+            if self._new_seed:
+                state['sampler_seeds'] = []
             cursor.load_state_dict(state)
         else:
             position, pass_length = run.state.stock_position(self._checkpoint)
@@ -253,15 +292,13 @@ class Restorer:
         else:
             cursor.seek(position.iter)
 
-        changes = new.changes_since(old)
+        changes = new.changes_since(old) or 'a new seed' * bool(self._new_seed and cursor.delivered)
         whole = len(self._stored) == old.world_size
         if not changes:
             if cursor.redealt is not None and not whole:
                 raise ResumeError(f'{self._path} lacks the samples left to each rank in this '
                                   'epoch. Resume from an iter_*_inneriter_*.pth file.')
             return position
-        if old[:2] != new[:2] and None not in old[:1]:
-            self._old_batch_size = old.batch_size or 0
         exactly = carry_over(cursor, old, new, [
             rank_state.value_of(self._stored.parts(rank)[CURSOR])
             for rank in range(len(self._stored) if whole and cursor.delivered else 0)])
@@ -285,7 +322,7 @@ class Restorer:
         stamp = self.stamp or Stamp()
         if not stamp.exact:
             self.inexact.append('the checkpoint was written without exact seeding')
-        if self._collector.carrier and stamp.observed and INDEX not in self._parts:
+        if stamp.observed and INDEX not in self._parts:
             self.inexact.append('this file lacks what training changed in attributes')
         gpu = gpu_name(self._run.device)
         if stamp.gpu not in (None, gpu) and self._run.ranks.is_main:

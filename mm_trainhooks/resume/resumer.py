@@ -2,19 +2,23 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Callable, Generator
+from typing import Any, Callable
 
 import torch
 from torch.utils.data import IterableDataset
 
 from ..base import files
 from ..base.devices import on_accelerator
+from ..base.text import name_some
 from ..checkpoints.format import KEY, Stamp
 from ..checkpoints.late_keys import LateKeys
+from ..checkpoints.lock import check_folder
+from ..checkpoints.store import Owner
 from ..data.cursor import Cursor
 from ..data.datasets import caching_transforms
 from ..data.seeding import Seeds
 from ..logs.keeper import LogKeeper
+from ..run import ResumeError
 from ..run.batches import CursorOrder
 from ..run.events import Listener, Step
 from ..run.protocol import Run
@@ -22,6 +26,7 @@ from . import choosing
 from .buckets import BucketWarmup
 from .choosing import Choice
 from .collector import Collector
+from .folders import Claim, Claimant
 from .locks import Locks
 from .reseeder import Reseeder
 from .restorer import Restorer
@@ -29,95 +34,106 @@ from .settings import Settings
 
 
 class Resumer(Listener):
+    """Its four events are the four stages of a resume. The stack's hooks run between them."""
+
     collector: Collector
     choice: Choice
+    owner: Owner
 
     def __init__(self, run: Run) -> None:
         run.resumes_itself = True
         self._settings = run.shared(Settings)
-        self._story = self._resume(run)
+        self._locks = run.shared(Locks)
+        self._restorer: Restorer | None = None  # until the resume is over
+        self._switched = False
+        self._typed_seed: int | None = None
         self._old_lr: float | None = None
         self._extended = False
         self._last_status: dict[str, Any] = {}
         self.read_status: Callable[[Path], dict[str, Any]] = lambda work_dir: {}
-        self._locks = run.shared(Locks)
         self.stock_file_lacks_state = False
         # Whether the file resumed from is ours, and stands for the run as it now is.
         self.already_saved = False
         self.ended_before: str | None = None
 
-    def _resume(self, run: Run) -> Generator[None, None, None]:
-        """Choose, place the data, load, check. At each `yield` the stack has its turn."""
-        self._last_status = run.ranks.decide(lambda: self._claim_folders(run))
-        self.choice = choice = choosing.choose(run, self._settings)
+    def on_prepare(self, run: Run) -> None:
+        """Choose a checkpoint and take over the data, before any hook has set itself up."""
+        self._last_status, claim = run.ranks.decide(lambda: self._claim_folders(run))
+        self._settings.folder = claim.folder
+        self.choice = choice = choosing.choose(run, self._settings, claim)
+        self.owner = Owner(claim.identity.run, choice.line, run.say, choice.named, choice.damaged)
         run.resumed = choice.checkpoint is not None
-        self.collector = Collector(run, self._take_over_data(run), choice.line)
+        launch_seed, self._typed_seed = run.ranks.share((run.seed, choosing.typed_seed(run)))
+        self.collector = Collector(run, self._take_over_data(run), self.owner, launch_seed)
         if self._settings.one_log:
             run.shared(LogKeeper).choose(choice.line, choice.new_line, choice.path,
                                          choice.checkpoint)
-        yield  # before_run: hooks see the final loader, and may add buffers to the model
+        if choice.checkpoint is not None and choice.path is not None:
+            self._restorer = Restorer(run, self.collector, choice.checkpoint, choice.path)
+            choice.checkpoint = None
+            if run.state.resumes_before_hooks:
+                self._restorer.load_what_fits()
 
-        self.collector.late_keys = LateKeys(run.runner, run.model)
-        if choice.checkpoint is None or choice.path is None:
+    def on_load(self, run: Run) -> None:
+        """Load it. `before_run` is over, in which hooks may add buffers to the model."""
+        self.collector.late_keys, restorer = LateKeys(run.runner, run.model), self._restorer
+        if restorer is None:
             self._say_fresh_start(run)
-            yield  # before_train
-            self.collector.begin_observing()
-            self._check(run, [])
             return
-        restorer = Restorer(run, self.collector, choice.checkpoint, choice.path)
-        choice.checkpoint = None
-        # A file from after a switch fits only once that is replayed, which takes hooks that are
-        # set up. Until then they get the counters and logs alone.
-        switched = any(run.ranks.all_gather(restorer.is_after_a_switch))
-        if switched:
+        # A file from after a switch fits only once that is made again, by hooks that are set up.
+        self._switched = any(run.ranks.all_gather(restorer.is_after_a_switch))
+        if self._switched:
             restorer.load_progress()
+            restorer.load_what_fits()
         else:
-            self._load(restorer)
-        self._say_resumed(run, restorer, Path(choice.path))
-        yield  # before_train
+            restorer.load(self.choice.unstamped)
+        self._say_resumed(run, restorer)
 
+    def on_ready(self, run: Run) -> None:
+        """Bring back switches and attributes, now that the hooks have set themselves up."""
         self.collector.begin_observing()
-        if switched:
-            missed = self.collector.switches.replay(restorer.switches, run.position,
-                                                    restorer.same_config)
-            restorer.inexact += missed if restorer.same_config else []
-            self._load(restorer)
-        elif restorer.switches is None:
-            run.replay_missed_switches()
-        restorer.undo_hooks(reload=False)  # they often set their state up in before_train
-        if restorer.new_schedule or self._extended:
-            self._old_lr = restorer.saved_lr
-        self._check(run, restorer.inexact)
-        begun_before = run.position.inner_iter if run.by_epoch else run.position.iter
-        if begun_before and restorer.switches:
-            self.collector.switches.expect_epoch_again(restorer.switches)
-        yield  # a validation that was due, and before_train_epoch
+        restorer = self._restorer
+        if restorer is not None:
+            if self._switched:
+                restorer.replay_switches()
+                restorer.load(self.choice.unstamped)
+            elif restorer.switches is None:
+                run.replay_missed_switches()
+            restorer.undo_hooks()
+            if restorer.new_schedule or self._extended:
+                self._old_lr = restorer.saved_lr
+            if self._is_mid_epoch(run) and restorer.switches:
+                self.collector.switches.expect_epoch_again(restorer.switches)
+        self._check(run, restorer.inexact if restorer else [])
 
-        if begun_before:
-            # Hooks have now seen the start of this epoch twice. They needed to, to set up
-            # pipelines and rates; what they did to saved state, such as an EMA swap, is undone.
-            restorer.undo_hooks(reload=True)
-        if self._settings.exact:
-            self.collector.tell_gaps(restorer.weights_left_out())
+    def on_epoch_ready(self, run: Run) -> None:
+        """Undo what hooks did to saved state on seeing the start of this epoch a second time.
 
-    def _load(self, restorer: Restorer) -> None:
-        restorer.check_fit()
-        restorer.place_data(self.choice.unstamped)
-        restorer.load()
+        They needed to see it, to set up pipelines and rates.
+        """
+        restorer, self._restorer = self._restorer, None
+        if restorer is not None:
+            if self._is_mid_epoch(run):
+                restorer.undo_hooks(reload_optimizer=True)
+            if self._settings.exact:
+                self.collector.tell_gaps(restorer.weights_left_out())
 
-    def on_prepare(self, run: Run) -> None:
-        next(self._story, None)
+    @staticmethod
+    def _is_mid_epoch(run: Run) -> bool:
+        return bool(run.position.inner_iter if run.by_epoch else run.position.iter)
 
-    on_load = on_ready = on_epoch_ready = on_prepare
-
-    def _claim_folders(self, run: Run) -> dict[str, Any]:
-        """Returns what the launch before this one last said of itself."""
-        for folder in (run.work_dir, self._settings.folder) if self._settings.supervised else ():
-            self._locks.take(folder)
-        held = self._locks.held
-        for folder in run.state.stock_folders if held and held[0].supported else ():
-            files.remove_partials(folder)
-        return self.read_status(run.work_dir)
+    def _claim_folders(self, run: Run) -> tuple[dict[str, Any], Claim]:
+        """Also returns what the launch before this one last said of itself."""
+        if self._settings.supervised:
+            self._locks.take(run.work_dir)
+        else:
+            check_folder(run.work_dir)
+        status = self.read_status(run.work_dir)
+        claim = Claimant(run, status).claim()
+        if self._locks.held and self._locks.held[0].supported:
+            for folder in claim.searched.keys() & run.state.stock_folders.keys() - {run.work_dir}:
+                files.remove_partials(folder)
+        return status, claim
 
     def _take_over_data(self, run: Run) -> Cursor:
         own_seeds = run.ranks.all_gather(run.seed)
@@ -126,6 +142,9 @@ class Resumer(Listener):
         stamp = Stamp.of(meta, self.choice.path)
         seed = stamp.seed if stamp else meta.get('seed')
         seed = own_seeds[0] if seed is None else int(seed)
+        if seed != own_seeds[0] and self.choice.branches and self._typed_seed is not None:
+            run.say(f'This branch goes on with its own seed, {own_seeds[0]}, in place of {seed}.')
+            seed, stamp = own_seeds[0], None
         if not run.state.prepare(checkpoint, seed) and seed != own_seeds[0]:
             run.say(f'This launch has seed {own_seeds[0]}, and the run goes on with its own, '
                     f'{seed}. If the dataset draws random numbers when it is built (CBGSDataset '
@@ -150,17 +169,13 @@ class Resumer(Listener):
     def _say_fresh_start(self, run: Run) -> None:
         if self._settings.automatic:
             weights = f', with weights from {run.load_from}' if run.load_from else ''
-            run.say(f'Starting at iteration 0{weights}: there is no checkpoint in '
-                    f'{self._settings.folder}.')
+            reason = self.choice.reason or f'there is no checkpoint in {self._settings.folder}'
+            run.say(f'Starting at iteration 0{weights}: {reason}.')
 
-    def _say_resumed(self, run: Run, restorer: Restorer, path: Path) -> None:
-        choice, folder = self.choice, self._settings.folder
+    def _say_resumed(self, run: Run, restorer: Restorer) -> None:
+        choice = self.choice
         self.already_saved = (restorer.stamp is not None and restorer.stamp.writer == KEY
                               and not choice.new_line and not restorer.renumbered)
-        if not self._last_status and run.work_dir != folder == path.parent and (
-                self._settings.automatic):
-            run.warn(f'This work dir is new, and goes on with the run in out_dir, {folder}. '
-                     'Another experiment needs an out_dir of its own.')
         if not self._is_over(run, restorer):
             ignored = ('; load_from is ignored because this run has checkpoints'
                        if run.load_from else '')
@@ -183,12 +198,17 @@ class Resumer(Listener):
             run.say(f'This run was {ended} at {run.position}, but its closing hooks did not get '
                     'to their end, so they run again.')
             return True
-        run.nothing_to_do = True
         way_on = 'extend its schedule' + ('' if run.complete else
                                           f', or resume from {self.choice.path} by name')
-        run.say(f'This run was already {ended} at {run.position}, so nothing is trained. To go '
-                f'on, {way_on}; to start over, use another work dir'
-                + ('.' if self._settings.folder == run.work_dir else ' and out_dir.'))
+        over = (f'This run was already {ended} at {run.position}, so nothing is trained. To go '
+                f'on, {way_on}; to start over, use another work dir.')
+        edited = list(restorer.edits) or ['the seed'] * (
+            None not in (self._typed_seed, stamp.launch_seed)
+            and self._typed_seed != stamp.launch_seed)
+        if edited and self._settings.automatic:
+            raise ResumeError(f'The config has been edited: {name_some(edited)}. {over}')
+        run.nothing_to_do = True
+        run.say(over)
         return True
 
     def _check(self, run: Run, inexact: list[str]) -> None:
@@ -217,9 +237,6 @@ class Resumer(Listener):
 
     def on_stock_save(self, run: Run, meta: dict[str, Any]) -> None:
         self.stock_file_lacks_state |= self.collector.stamp_stock(meta)
-
-    def on_close(self, run: Run) -> None:
-        self._story.close()
 
 
 def _ignore_skip(*args: Any, **kwargs: Any) -> None: ...

@@ -37,8 +37,8 @@ class Saver:
         self._run = run
         self._collector = resumer.collector
         self._saved = saved
-        self._store = Store(settings.folder, settings.keep, run.state.note_latest, run.warn)
-        self._store.damaged = resumer.choice.damaged
+        self._store = Store(settings.folder, resumer.owner, settings.keep, run.state.note_latest,
+                            run.warn)
         self._store.rewind = settings.rewind
         self._snapshotter = Snapshotter()
         self._writer = ThreadPoolExecutor(1, 'mm_trainhooks-writer')
@@ -84,17 +84,15 @@ class Saver:
         return self._run.ranks.share(self._durable)
 
     def _begin(self, moment: _Moment, snapshot: Callable[[Checkpoint], Checkpoint]) -> None:
-        run, line = self._run, self._collector.line
+        run = self._run
         run.enter_phase('saving')
         self._finish()
         started = time.monotonic()
         self._begun = moment
         live = self._collector.collect(moment.ended)
-        spare = run.work_dir / line.start_path if line.start_path else None
 
         def write(checkpoint: Checkpoint) -> tuple[Path, float]:
-            path = self._store.save(self._collector.finish(checkpoint), moment.position, line,
-                                    spare)
+            path = self._store.save(self._collector.finish(checkpoint), moment.position)
             return path, time.monotonic() - started
 
         if live is not None:
@@ -115,7 +113,7 @@ class Saver:
         self._run.logger.error('%s. %s.', message, f'The run would resume from {self.latest}'
                                if self.latest else 'The run has no checkpoint of ours yet')
         self._saved(None, 0, message)
-        if insist and not isinstance(error, NonFiniteError):
+        if insist and (self._begun.ended or not isinstance(error, NonFiniteError)):
             raise error
 
     def poll(self) -> None:

@@ -1,123 +1,167 @@
-"""Notes what hooks switched between epochs, and has a resume switch it again.
-
-Plain values are put back as they were. Anything else takes another call of the hook.
-"""
+"""Follows the calls of a project's hooks, and repeats those that rebuilt the run's structure."""
 from __future__ import annotations
 
+import contextlib
 import functools
 import traceback
 from typing import Any, Callable, Tuple
 
-from ..base.attributes import ATOMS, fields_of, is_the_stacks, put_field, set_by_the_stack
+from ..base.attributes import ATOMS, is_the_stacks, put_field
 from ..base.contents import digest
 from ..base.devices import gpu_or_none
-from ..data.pipelines import transforms
+from ..base.patching import class_names
+from ..base.text import name_some
+from ..data.pipelines import nested_datasets, transforms
 from ..data.seeding import generator_states, restore_generators
 from ..run.events import Position
 from ..run.protocol import Run
-from .observed.observer import Effect, Observer, Stage, foreign_hooks
-from .observed.values import MisfitError
+from .hook_files import EpochFiles, in_scratch_folder
+from .observed.carrier import Carrier
+from .observed.launch_values import is_time
+from .observed.observer import Call, Observer, foreign_hooks
+from .observed.values import Decoder
+from .observed.watching import GROUPS, Watcher
 
 BEGIN, END, VALIDATED = 'before_train_epoch', 'after_train_epoch', 'after_val_epoch'
-_STAGES = {BEGIN: Stage.BEGIN, END: Stage.END, VALIDATED: Stage.AFTER_VALIDATION}
-# On MMCV 1.x each falls back on a method that validation shares.
-_METHODS = {BEGIN: (BEGIN, 'before_epoch'), END: (END, 'after_epoch'), VALIDATED: (VALIDATED,) * 2}
-Moment = Tuple[int, int, str, int]  # the epoch, the stage, the hook and the iteration
+_ORDER = {VALIDATED: -1, BEGIN: 0, END: 1}  # for one value of the runner's `epoch`
+_IN_A_STEP = ('before_train_iter', 'after_train_iter')
+Key = Tuple[int, int, str, int]  # the epoch, the stage, the hook and the iteration
 _MADE = '_mm_trainhooks_switches'  # on the runner, which may train again in this process
 
 
-class Switches:
-    """Each record has the hook, the stage, the position, and what the call began and ended with."""
+def _key(record: dict[str, Any]) -> Key:
+    return record['epoch'], _ORDER[record['stage']], record['hook'], record['iter']
 
-    def __init__(self, run: Run, observer: Observer) -> None:
-        self._run = run
-        self._observer = observer
+
+class Switches:
+    """Each record has the hook, the stage, the position, and what the call began with."""
+
+    def __init__(self, run: Run, observer: Observer, carrier: Carrier,
+                 forget: tuple[str, ...]) -> None:
+        self._run, self._observer, self._carrier = run, observer, carrier
+        self._forget = {name.lower() for name in forget}
+        self._watcher = Watcher(run, observer)
+        self._files = EpochFiles(run)
         self._records: list[dict[str, Any]] = vars(run.runner).setdefault(_MADE, [])
-        self._made_for_this_epoch: set[str] = set()
-        self._first_atoms: dict[str, dict[str, Any]] = {}
         self._first_groups = [len(optimizer.param_groups) for optimizer in run.optimizers]
+        self._watched: set[str] = set()
+        self._calling = False
         # For each hook: the numbers that the start of this epoch changed, as they were before.
         self._counts: dict[str, dict[str, Any]] = {}
-        self._saved_counts: dict[str, dict[str, Any]] = {}
-        self._replayed: dict[str, Any] | None = None  # the record whose call is being made again
+        self._saved: dict[str, Any] = {}  # of the epoch that hooks are about to begin again
+        self._begun: set[str] = set()  # the hooks for which a replay has begun this epoch
+        self.gaps: list[str] = []
+
+    def _method(self, stage: str) -> str:
+        """An iteration-based MMCV runner calls only the method that validation shares."""
+        shared = self._run.stack == 'mmcv' and not self._run.by_epoch and stage in (BEGIN, END)
+        return stage.replace('_train', '') if shared else stage
 
     def watch(self) -> None:
         """After the hooks' set-up."""
-        run = self._run
-        for path, hook in foreign_hooks(run).items():
-            self._first_atoms[path] = _atoms(hook)
-            for stage, names in _METHODS.items():
-                if (run.by_epoch or stage != VALIDATED) and any(
-                        name in vars(base) for base in type(hook).__mro__ for name in names
-                        if not is_the_stacks(base)):
-                    # An iteration-based MMCV runner calls only the shared method.
-                    name = names[run.stack == 'mmcv' and not run.by_epoch]
-                    run.patches.wrap(hook, name, functools.partial(self._call, path, hook, stage))
+        for path, hook in foreign_hooks(self._run).items():
+            own = {name.lstrip('_') for owner in (hook, *type(hook).__mro__)
+                   if owner is hook or not is_the_stacks(owner) for name in vars(owner)}
+            for stage in (*_ORDER, *_IN_A_STEP) if path not in self._watched else ():
+                if own & {stage, stage.replace('_train', '')}:
+                    self._observer.in_steps += [path] * (stage in _IN_A_STEP)
+                    self._run.patches.wrap(hook, self._method(stage),
+                                           functools.partial(self._call, path, hook, stage))
+            self._watched.add(path)
 
     def _call(self, path: str, hook: Any, stage: str, method: Callable[..., Any], *args: Any,
               **kwargs: Any) -> Any:
-        run = self._run
-        if stage == BEGIN and path in self._made_for_this_epoch and self._replayed is None:
-            self._made_for_this_epoch.remove(path)
-            return None
-        for name, value in self._saved_counts.pop(path, {}).items() if stage == BEGIN else ():
-            put_field(hook, name, value)
-        before = _atoms(hook)
-        record = {
-            'hook': path, 'stage': stage, 'iter': run.runner.iter, 'epoch': run.runner.epoch,
-            # Such as a count of epochs of its own, by which it decides.
-            'fields': {name: value for name, value in before.items()
-                       if [value] != [self._first_atoms[path].get(name)]},
-            'generators': generator_states(gpu_or_none(run.device))}
-        # A call that is made again sees other weights and logs, and must end as it first did.
-        first = self._replayed or next((each for each in self._records if stage == BEGIN
-                                        and _moment(each)[:3] == _moment(record)[:3]), {})
-        results = []
-        effect = self._observer.between_epochs(lambda: results.append(method(*args, **kwargs)),
-                                               _STAGES[stage], first.get('values'))
-        if stage == BEGIN:
-            self._counts[path] = {name: value for name, value in before.items()
-                                  if type(value) in (int, float) and vars(hook).get(name) != value}
-        # In an iteration-based run, each launch makes this one call anyway.
-        if effect and effect.rebuilt and run.by_epoch:
-            self._note(record, effect)
+        if self._calling:
+            return method(*args, **kwargs)
+        results: list[Any] = [None]
+        self._calling = True
+        try:
+            def call() -> None:
+                results[0] = method(*args, **kwargs)
+
+            if stage in _IN_A_STEP:
+                self._note_unrepeatable(hook, self._watcher.inside_a_step(path, hook, call))
+            elif stage == BEGIN and path in self._begun:
+                self._begun.remove(path)
+            else:
+                self._between_steps(path, hook, stage, call)
+        finally:
+            self._calling = False
         return results[0]
 
-    def _pipeline(self) -> str:
-        return digest([(each.__class__.__name__, _atoms(each))
-                       for each in transforms(self._run.loader.dataset)])
+    def _note_unrepeatable(self, hook: Any, call: Call | None) -> None:
+        if call is not None and GROUPS in call.rebuilt:  # they come back by their parameters' names
+            call.rebuilt.remove(GROUPS)
+            call.trained = True
+        if call is not None and call.rebuilt and not self._forgets(hook):
+            self.gaps.append(f'{type(hook).__name__} changed {name_some(call.rebuilt)} in a call '
+                             'that a resume does not repeat')
 
-    def _note(self, record: dict[str, Any], effect: Effect) -> None:
-        rebuilt = effect.rebuilt
-        if digest(record['generators']) == digest(generator_states(gpu_or_none(self._run.device))):
-            record['generators'] = None
-        # SwAVHook clears a flag that training set, which in a new model is clear already.
-        record['must_repeat'] = bool(set(rebuilt) - {
-            f'{owner}.{name}' for owner, name in self._observer.derived if owner != record['hook']})
-        if all(name.startswith('data.dataset.pipeline') for name in rebuilt):
-            record['pipeline'] = self._pipeline()
-        record.update(rebuilt=rebuilt, values=effect.changes.values, needs_call=effect.needs_call,
-                      too_large=effect.changes.too_large)
+    def _forgets(self, hook: Any) -> bool:
+        return bool(self._forget & {name.lower() for name in class_names(hook)})
 
-        def is_like(old: dict[str, Any]) -> bool:
-            return all(old[key] == record[key] for key in ('hook', 'stage', 'rebuilt'))
+    def _between_steps(self, path: str, hook: Any, stage: str, method: Callable[[], None]) -> None:
+        run, observer = self._run, self._observer
+        for name, value in self._saved.get('counts', {}).pop(path, {}).items():
+            if (path, name) in self._carrier.restored:  # it must not count this epoch twice
+                put_field(hook, name, value)
+        fields, outline = self._fields(path, hook), self._outline()
+        generators = generator_states(gpu_or_none(run.device))
+        with self._files.around(path, hook, self._saved.get('files', {}).pop(path, None)) if (
+                stage == BEGIN) else contextlib.nullcontext():
+            call = self._watcher.between_steps(path, method)
+        if stage == BEGIN:
+            self._counts[path] = {name: value for name, value in fields.items()
+                                  if type(value) in (int, float) and (path, name) in call.slots}
+        if stage == VALIDATED:  # a replay has no scores to give it
+            self._note_unrepeatable(hook, call)
+            return
+        slots = self._watcher.structure_in(call)
+        call.rebuilt += dict.fromkeys(observer.holder(each).label(name) for each, name in slots)
+        if not call.rebuilt:
+            return
+        call.slots = [slot for slot in call.slots if slot not in slots]
+        observer.take_as_built(slots)
+        self.watch()
+        record = {'hook': path, 'stage': stage, 'iter': run.runner.iter, 'epoch': run.runner.epoch,
+                  'fields': fields, 'rebuilt': call.rebuilt, 'outline': self._outline(),
+                  'generators': None if digest(generators) == digest(generator_states(
+                      gpu_or_none(run.device))) else generators}
+        record['replaces'] = record['outline'] == outline
+        if not self._forgets(hook):
+            call.replay = _key(record)
+            # A call that only put like for like is made needless by the next of its kind.
+            needless = [old for old in self._records if old.get('replaces') and all(
+                old[key] == record[key] for key in ('hook', 'stage', 'rebuilt'))]
+            for old in observer.calls:
+                old.replay = call.replay if old.replay in map(_key, needless) else old.replay
+            self._records[:] = [*(old for old in self._records if old not in needless), record]
 
-        self._records[:] = [old for old in self._records if not (
-            is_like(old) and old['epoch'] == record['epoch'] - 1 and effect.replaces_only)]
-        for old in reversed(self._records) if not effect.needs_call else ():
-            if _needs_call(old):
-                break  # it may build on the values before it
-            if is_like(old):
-                old['values'] = []
-        self._records.append(record)
+    def _fields(self, path: str, hook: Any) -> dict[str, Any]:
+        """The plain values by which a hook may decide, such as its own count of epochs."""
+        observer = self._observer
+        if not observer.survey_of(path):
+            return {}
+        code, fields = observer.code_of(path), observer.holder(path).fields()
+        return {name: value for name, value in fields.items()
+                if (name in code.reassigned or (path, name) in observer.traces)
+                and (type(value) in (bool, int, float) and not is_time(value, code)
+                     or type(value) is str and observer.launch.is_literal(value, code))}
+
+    def _outline(self) -> str:
+        run, dataset = self._run, self._run.loader.dataset
+        parts = (*nested_datasets(dataset), *transforms(dataset), *run.model.modules(), *run.hooks,
+                 *run.schedulers)
+        return digest(repr([[each.__class__.__name__ for each in parts], [
+            len(group['params']) for each in run.optimizers for group in each.param_groups]]))
 
     def state_dict(self) -> dict[str, Any]:
-        return {'records': self._records, 'groups': self._added_groups(), 'counts': self._counts}
+        return {'records': self._records, 'groups': self._added_groups(), 'counts': self._counts,
+                'files': self._files.state_dict()}
 
     def expect_epoch_again(self, saved: dict[str, Any]) -> None:
-        """A hook that counts epochs by itself must not take it for the next one."""
-        self._saved_counts = {path: counts for path, counts in saved['counts'].items()
-                              if path not in self._made_for_this_epoch}
+        self._saved = {key: {path: value for path, value in saved.get(key, {}).items()
+                             if path not in self._begun} for key in ('counts', 'files')}
 
     def _added_groups(self) -> list[tuple[int, int, dict[str, Any]]]:
         """Whoever added them and whenever, they can be made again from their parameters' names."""
@@ -131,81 +175,72 @@ class Switches:
             'params': [names.get(id(parameter)) for parameter in group['params']]})
             for number, index, group in added]
 
-    def _add_groups(self, groups: list[tuple[int, int, dict[str, Any]]]) -> None:
+    def add_groups(self, saved: dict[str, Any]) -> None:
         parameters, optimizers = dict(self._run.model.named_parameters()), self._run.optimizers
-        for number, index, group in groups:
+        for number, index, group in saved['groups']:
             if number < len(optimizers) and len(optimizers[number].param_groups) == index and (
                     parameters.keys() >= set(group['params'])):
                 optimizers[number].add_param_group(
                     {**group, 'params': [parameters[name] for name in group['params']]})
 
-    def replay(self, saved: dict[str, Any], position: Position, same_config: bool) -> list[str]:
+    def replay(self, saved: dict[str, Any], position: Position) -> list[str]:
         """Every rank enters, and calls what any rank noted: a switch may hold a collective.
 
-        Under another config, hooks decide anew how each epoch begins. Returns what keeps the run
-        from being exact under the same one.
+        Returns what keeps the run from being exact.
         """
-        run, hooks = self._run, foreign_hooks(self._run)
-        own = {_moment(record): record if same_config or record['stage'] != BEGIN else
-               {**record, 'values': [], 'needs_call': True} for record in saved['records']}
-        made, order, gaps = set(map(_moment, self._records)), list(hooks), {}
-        calls = {moment for rank in run.ranks.all_gather(
-            [moment for moment, record in own.items() if _needs_call(record)]) for moment in rank}
-        for moment in sorted((each for each in {*own, *calls} if each[2] in hooks),
-                             key=lambda each: (*each[:2], order.index(each[2]))):
-            epoch, stage, path, _ = moment
-            record = own.get(moment, {})
+        run, gaps = self._run, []
+        own = {_key(record): record for record in saved['records']}
+        calls = {key for rank in run.ranks.all_gather(
+            [key for key, record in own.items() if record.get('needs_call', True)]) for key in rank}
+        order = {path: number for number, path in enumerate(foreign_hooks(run))}
+        for key in sorted({*own, *calls} - self.made, key=lambda each: (
+                *each[:2], order.get(each[2], len(order)))):
+            hook, record = foreign_hooks(run).get(key[2]), own.get(key, {})
+            if hook is None or self._forgets(hook):
+                continue
+            switch = f'the switch that {type(hook).__name__} made in epoch {key[0] + 1}'
             try:
-                if moment in calls and moment not in made:
-                    self._call_again(hooks[path], moment, record)
-                elif moment not in made:
-                    self._put_back(record)
+                if key in calls:
+                    run.say(f'{type(hook).__name__} is called again, as in epoch {key[0] + 1}, to '
+                            f'rebuild {name_some(record.get("rebuilt", ["what it did"]), 4)}.')
+                    self._call_again(hook, key, record, position, saved.get('files', {}))
+                self._put_back(record.get('values', ()))
             except Exception as error:
                 run.logger.warning(traceback.format_exc())
-                gaps[moment] = ('cannot be put back' if isinstance(error, MisfitError) else
-                                f'raised {type(error).__name__} when it was repeated')
-            if moment in calls and (epoch, stage) == (position.epoch, Stage.BEGIN) and (
-                    moment not in gaps):
-                self._made_for_this_epoch.add(path)
-        self._add_groups(saved['groups'])
-        remade = {_moment(record): record for record in self._records}
-        for moment, record in own.items():
-            if record['must_repeat'] and moment not in remade:
-                gaps.setdefault(moment, 'was not repeated')
-            elif record.get('too_large') not in (None, remade.get(moment, {}).get('too_large')):
-                gaps.setdefault(moment, 'gave other values, and the first were too large to keep')
-        return [f'the switch that {path.split(".")[1]} made in epoch {epoch} {what}'
-                for (epoch, _, path, _), what in gaps.items()]
+                gaps.append(f'{switch} raised {type(error).__name__} when it was repeated')
+                continue
+            if key not in self.made and record.get('outline') == self._outline() and not (
+                    record['replaces']):
+                self._records.append(record)  # the hook has caught up by itself, in its set-up
+            elif 'outline' in record and key not in self.made:
+                gaps.append(f'{switch} was not repeated')
+        self._counts.update(saved['counts'] if self._begun else {})
+        return gaps
 
-    def _put_back(self, record: dict[str, Any]) -> None:
-        if record['values']:
-            self._observer.between_epochs(lambda: None, _STAGES[record['stage']], record['values'])
-        self._records.append(record)
+    @property
+    def made(self) -> set[Key]:
+        return set(map(_key, self._records))
 
-    def _call_again(self, hook: Any, moment: Moment, record: dict[str, Any]) -> None:
-        run, (epoch, stage, _, iteration) = self._run, moment
+    def _call_again(self, hook: Any, key: Key, record: dict[str, Any], position: Position,
+                    files: dict[str, Any]) -> None:
+        run, (epoch, order, path, iteration) = self._run, key
         for name, value in record.get('fields', {}).items():
             put_field(hook, name, value)
         if record.get('generators'):
             restore_generators(record['generators'], gpu_or_none(run.device))
-        self._replayed = record
-        try:
-            run.call_as_at(hook, END if stage == Stage.END else BEGIN, Position(iteration, epoch))
-        finally:
-            self._replayed = None
-        # mmpretrain's SwitchRecipeHook catches up by itself, in before_train.
-        if moment not in map(_moment, self._records) and record.get('pipeline') == self._pipeline():
-            self._records.append(record)
+        # The epoch that goes on needs its real files, which `EpochFiles` looks after.
+        goes_on = order == _ORDER[BEGIN] and (epoch == position.epoch or not run.by_epoch)
+        self._saved = {'files': {path: files[path]}} if goes_on and path in files else {}
+        with contextlib.nullcontext() if self._saved else in_scratch_folder(run, hook):
+            run.call_as_at(hook, self._method(END if order == _ORDER[END] else BEGIN),
+                           Position(iteration, epoch))
+        if goes_on:
+            self._begun.add(path)
 
-
-def _needs_call(record: dict[str, Any]) -> bool:
-    return record.get('needs_call', True)
-
-
-def _atoms(hook: Any) -> dict[str, Any]:
-    return {name: value for name, value in fields_of(hook).items()
-            if type(value) in ATOMS and name not in set_by_the_stack(hook.__class__)}
-
-
-def _moment(record: dict[str, Any]) -> Moment:
-    return record['epoch'], int(_STAGES[record['stage']]), record['hook'], record['iter']
+    def _put_back(self, values: Any) -> None:
+        """Format 2 has the values that a call left in the data and the settings in its record."""
+        for path, name, node in values:
+            survey = self._observer.survey_of(path)
+            if survey is not None and survey.holders[path].accepts(name):
+                survey.holders[path].put(name, Decoder(survey).decode(node))
+                self._observer.note_assigned([(path, name)])

@@ -19,6 +19,8 @@ class StackState(ABC):
     meta_is_json = False
     # Whether the stack's own checkpoints are written once every hook has had its turn.
     stock_saves_are_whole = True
+    # Whether the stack itself resumes before it calls any hook, so that hooks count on that.
+    resumes_before_hooks = False
     config_key = 'cfg'
     # Config keys whose change overrides the saved learning rates.
     schedule_keys: tuple[str, ...] = ()
@@ -67,9 +69,17 @@ class StackState(ABC):
                 new_schedule: bool) -> bool:
         """Load everything. True if the config's schedule replaced the saved one."""
 
+    def live_weights(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Those that training goes on with, in a file that is not loaded yet."""
+        return checkpoint['state_dict']
+
     @abstractmethod
-    def restore_again(self, checkpoint: Checkpoint, optimizer: bool) -> None:
-        """Undo what hooks did to the weights on seeing the start of an epoch a second time."""
+    def restore_weights(self, checkpoint: Checkpoint) -> None:
+        """After `restore`, to undo what hooks have done to them."""
+
+    @abstractmethod
+    def restore_optimizers(self, checkpoint: Checkpoint) -> None:
+        """The same, with their schedulers."""
 
     @abstractmethod
     def note_latest(self, path: Path) -> None:

@@ -5,7 +5,6 @@ import contextlib
 import io
 import os
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator
 
@@ -14,11 +13,14 @@ import torch
 from ..base import files
 from ..base import known_classes as known
 from ..base.arguments import is_url
-from ..base.patching import Patches, has_state
+from ..base.patching import Patches, class_names, has_state, numbered
 from ..checkpoints import reading
 from ..checkpoints.rank_state import Attributes
+from ..resume.resumer import Resumer
+from ..run.events import Listener
+from ..run.protocol import Run
 from ..run.state import Checkpoint
-from .shared_internals import is_served, serving
+from .shared_internals import is_served, serving, wrap_local_loader
 
 
 def _forgotten(owner: Any) -> Attributes | None:
@@ -27,15 +29,8 @@ def _forgotten(owner: Any) -> Attributes | None:
 
 
 def stateful(hooks: Iterable[Any], model: torch.nn.Module) -> dict[str, Any]:
-    """Hooks are numbered within their class, so that two of a kind keep their own state."""
-    owners: dict[str, Any] = {}
-    counts: Counter[str] = Counter()
-    for hook in hooks:
-        owner = hook if has_state(hook) else _forgotten(hook)
-        if owner is not None:
-            name = type(hook).__name__
-            owners[f'hook.{name}.{counts[name]}'] = owner
-            counts[name] += 1
+    owners = {name: hook if has_state(hook) else _forgotten(hook) for name, hook in numbered(
+        'hook', [hook for hook in hooks if has_state(hook) or _forgotten(hook)]).items()}
     for name, module in model.named_modules():
         owner = _forgotten(module)
         if owner is not None:
@@ -69,6 +64,18 @@ def load_safely(loader_class: Any, read: Callable[[str], Checkpoint], original: 
         return original(path, *args, **kwargs)
 
 
+def check_initial_weights(loader_class: Any, read: Callable[[str], Checkpoint],
+                          applies: Callable[[], bool] = lambda: True) -> Callable[[], None]:
+    """Local files of `init_cfg` and `pretrained` go through the allow-list. Returns the undo."""
+    def load(original: Callable[..., Any], filename: Any, *args: Any, **kwargs: Any) -> Any:
+        path = os.path.expanduser(filename)
+        if os.path.isfile(path) and not reading.is_trusted(path) and applies():
+            return read(path)
+        return original(filename, *args, **kwargs)
+
+    return wrap_local_loader(loader_class, load)
+
+
 def hook_folder(out_dir: Any, work_dir: Path) -> Path | None:
     """Where a stock hook will save, given its `out_dir` before training. None if remote."""
     if not out_dir or Path(out_dir) == work_dir:
@@ -90,6 +97,28 @@ def relocate_paths(record: dict[str, Any], folder: Path | None) -> None:
             record[key] = name if folder is None else str(folder / name)
 
 
+class PruningGuard(Listener):
+    """Keeps the stack's hooks from deleting what another line wrote, or what the user has named."""
+
+    def on_ready(self, run: Run) -> None:
+        resumer = run.find(Resumer)
+        if resumer is None:
+            return
+
+        def remove(original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
+            if resumer.owner.may_remove(Path(path)):
+                original(path, *args, **kwargs)
+            else:
+                run.warn_once(str(path), f'{path} is kept, because it was not written in this '
+                                         'line of the run, or the run was started from it.')
+
+        removers = [vars(hook).get(name) for hook in run.hooks
+                    if class_names(hook) & {'CheckpointHook', 'EvalHook'}
+                    for name in ('file_backend', 'file_client')]
+        for remover in {id(each): each for each in removers if hasattr(each, 'remove')}.values():
+            run.patches.wrap(remover, 'remove', remove)
+
+
 def hyperparameters(groups: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{key: value for key, value in group.items() if key != 'params'} for group in groups]
 
@@ -100,8 +129,10 @@ def set_hyperparameters(groups: Iterable[dict[str, Any]], values: list[dict[str,
 
 
 @contextlib.contextmanager
-def writing_atomically(runner: Any) -> Iterator[None]:
-    """In here, the function through which the runner's `save_checkpoint` writes is atomic."""
+def writing_safely(run: Run) -> Iterator[None]:
+    """In here, the runner's `save_checkpoint` is atomic, and spares other lines' files."""
+    runner, resumer = run.runner, run.find(Resumer)
+
     def write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         name = kwargs.get('filename', args[1] if len(args) > 1 else None)
         if not isinstance(name, (str, os.PathLike)) or is_url(os.fspath(name)):
@@ -113,6 +144,8 @@ def writing_atomically(runner: Any) -> Iterator[None]:
                 result = original(args[0], str(partial), *args[2:], **kwargs)
             with open(partial, 'rb') as file:
                 os.fsync(file.fileno())
+            if resumer is not None:
+                resumer.owner.make_room(Path(name))
         return result
 
     patches = Patches()

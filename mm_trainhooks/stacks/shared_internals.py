@@ -2,6 +2,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 from typing import Any, Callable, Iterator
 
 from ..base.patching import Patches
@@ -37,6 +39,21 @@ def serving(loader_class: Any, path: str, checkpoint: Checkpoint) -> Iterator[No
         yield
     finally:
         loader_class._get_checkpoint_loader = stock
+
+
+def wrap_local_loader(loader_class: Any, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Routes `load_from_local` through `wrapper(original, ...)`. Returns what undoes that."""
+    stock = vars(loader_class)['_get_checkpoint_loader']
+    find = loader_class._get_checkpoint_loader
+
+    def find_wrapped(path: str) -> Any:
+        loader = find(path)
+        if not inspect.isfunction(loader) or loader.__name__ != 'load_from_local':
+            return loader
+        return functools.update_wrapper(functools.partial(wrapper, loader), loader)
+
+    loader_class._get_checkpoint_loader = staticmethod(find_wrapped)
+    return lambda: setattr(loader_class, '_get_checkpoint_loader', stock)
 
 
 def wrap_registration(registry: Any, wrapper: Callable[..., None]) -> None:

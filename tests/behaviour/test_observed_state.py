@@ -71,24 +71,26 @@ def test_a_layer_that_a_step_gives_a_second_name(tmp_path):
 
 
 @pytest.mark.parametrize('net, hook, named', [
-    ('Locking', None, 'Locking.lock holds a lock, which cannot be saved'),
-    (None, dict(what='file'), 'SetsUpLazily.file holds a TextIOWrapper'),
+    ('Locking', None, 'a resume starts Locking.ready afresh'),
+    (None, dict(what='file'), 'a resume starts SetsUpLazily.ready afresh'),
     (None, dict(what='forward hook', start=2), 'torch hooks of Linear changed inside an epoch'),
-    (None, dict(what='dataset', start=2), 'Piped.shift changed inside an epoch'),
-    (None, dict(what='environment'), None)])
-def test_a_flag_that_guards_set_up_never_breaks_a_resume(tmp_path, net, hook, named):
+    (None, dict(what='environment'), 'a resume starts SetsUpLazily.ready afresh')])
+def test_a_flag_whose_effect_is_out_of_reach_starts_afresh_and_is_named(tmp_path, net, hook, named):
     job = job_with(tmp_path, net, hook and dict(type='SetsUpLazily', **hook), epochs=1,
                    dataset='harness.stateful.Piped')
-    first, _ = stop_and_finish(job, 5)
-    assert named in first if named else 'Not bit-exact' not in first
-    if hook and hook['what'] in ('dataset', 'environment'):  # a launch loads its first batch before
-        assert job.steps[6]['noise'] == job.uninterrupted().steps[6]['noise']
+    for log in stop_and_finish(job, 5):
+        assert any('Not bit-exact' in line and named in line for line in log.splitlines())
+    if hook and hook['what'] == 'environment':  # a launch loads its first batch before the hook
         job.launch(epochs=2, at={14: lambda runner: stateful.toy.record(
-            'shift', value=stateful.loader_of(runner).dataset.shift
-            + float(stateful.os.environ.get('SHIFT', 0)))})
-        assert job.events('shift')[0]['value'] == 0.5
+            'shift', value=stateful.os.environ.get('SHIFT'))})
+        assert job.events('shift')[0]['value'] == '0.5'
     else:
         job.assert_same_as_uninterrupted()
+
+
+def test_a_flag_comes_back_with_what_it_did_to_the_dataset(tmp_path, loop):
+    assert_exact(job_with(tmp_path, hook=dict(type='SetsUpLazily', what='dataset', start=2),
+                          epochs=1, loop=loop, dataset='harness.stateful.Piped'), 5)
 
 
 def test_what_is_too_large_is_named_at_the_first_save(tmp_path):
@@ -115,7 +117,7 @@ def test_a_memory_of_another_batch_size_starts_afresh_and_is_named(tmp_path):
     job.launch(at={18: 'SIGTERM'}, expect=75)
     log = job.launch(batch_size=8, at={12: lambda runner: stateful.toy.record(
         'frozen', value=not stateful.net_of(runner).backbone[0].weight.requires_grad)}).log
-    assert 'Memory.embedding is not restored, because it may belong to the batches' in log
+    assert 'Memory.embedding is not restored, because its shape may follow from' in log
     assert job.events('frozen')[0]['value']
 
 
@@ -141,9 +143,9 @@ def test_a_mixer_is_warned_of_only_if_it_uses_its_cache(tmp_path, env, warned):
     assert ('Shift mixes in samples' in job.launch().log) == warned
 
 
-def test_a_dataset_that_is_told_the_epoch_raises_no_alarm(tmp_path):
-    def tell(runner):
-        stateful.loader_of(runner).dataset.epoch = runner.epoch
-
-    job = Job(tmp_path, workers=1, epochs=2, validate=False, at={1: tell, 13: tell})
-    assert 'Not bit-exact' not in job.launch().log
+@pytest.mark.parametrize('workers, warned', [(0, False), (1, True)])
+def test_a_change_that_running_workers_do_not_see_is_named(tmp_path, workers, warned):
+    job = job_with(tmp_path, hook=dict(type='SetsUpLazily', what='dataset', start=2), epochs=1,
+                   dataset='harness.stateful.Piped', workers=workers)
+    log = job.launch(at={5: 'SIGTERM'}, expect=75).log
+    assert ('a hook changed Piped.shift, which the running workers' in log) == warned

@@ -1,4 +1,5 @@
 """A run can always go on from what it wrote itself, and never from what has diverged."""
+import contextlib
 import io
 import os
 import signal
@@ -86,16 +87,20 @@ def test_tensors_that_the_compiler_has_tagged_load(tmp_path):
     assert repr(reading.read(tmp_path / 'tagged.pth', {})) == repr(tagged)
 
 
-def test_training_again_after_diverging_is_refused(tmp_path):
+def test_a_run_that_ends_on_weights_that_are_not_finite_fails_and_does_not_train_again(tmp_path):
     def diverge(runner):
         stateful.net_of(runner).head.weight.data.fill_(float('nan'))
 
     def twice(runner, train):
-        train()
+        with contextlib.suppress(ArithmeticError):
+            train()
         train()
 
-    job = Job(tmp_path, validate=False, epochs=1, stock_checkpoints=None)
-    assert 'This runner has diverged' in job.launch(at={10: diverge}, drive=twice, expect=1).log
+    job = Job(tmp_path, validate=False, epochs=1, stock_checkpoints=None, at={10: diverge})
+    assert 'these weights are not finite: net.backbone' in job.launch(expect=1).log
+    assert job.status['state'] == 'failed'
+    assert 'This runner has diverged' in job.launch(hooks=[dict(type='CheckpointSaver')],
+                                                    drive=twice, expect=1).log
     assert not job.checkpoints
 
 
@@ -133,3 +138,15 @@ def test_a_loop_that_is_started_past_the_runner_is_refused(tmp_path):
     job = Job(tmp_path)
     assert 'its training loop was started outside' in job.launch(drive=drive, expect=1).log
     assert not job.steps
+
+
+def test_saves_go_on_past_a_nan_in_batchnorms_statistics(tmp_path):
+    def poison(runner):
+        stateful.net_of(runner).backbone[1].running_mean[0] = float('nan')
+
+    job = Job(tmp_path, validate=False, epochs=1)
+    log = job.launch(at={3: poison, 7: 'SIGTERM'}, expect=75).log
+    assert 'These buffers are not finite: net.backbone.1.running_mean.' in log
+    job.launch()
+    assert job.iterations == list(range(12))
+    assert job.checkpoints[-1].name.startswith('iter_0000000012')

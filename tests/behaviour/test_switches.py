@@ -40,13 +40,18 @@ def test_a_loader_that_is_replaced_inside_an_iteration_trains_on_and_says_so(tmp
     assert [len(step['indices']) for step in job.steps] == [4, 4, *[6] * 5, 4, *[6] * 4]
 
 
-def test_a_hook_that_only_writes_files_is_not_called_again(tmp_path):
-    job = Job(tmp_path, hooks=[RESUME, dict(type='KeepsADiary')])
+@pytest.mark.parametrize('rebuilds', [False, True])
+def test_a_resume_spoils_no_file_of_a_hook_whether_it_is_called_again_or_not(tmp_path, rebuilds):
+    job = Job(tmp_path, hooks=[RESUME, dict(type='KeepsADiary', rebuilds=rebuilds)],
+              dataset='harness.stateful.Piped')
     job.launch(at={27: 'SIGTERM'}, expect=75)
-    assert 'Not bit-exact' not in job.launch().log
-    assert [path.read_text() for path in sorted(job.work_dir.glob('diary*'))] == [
-        '12\n', '24\n', '36\n']
-    assert len(job.events('noted')) == 1
+    log = job.launch().log
+    assert ('KeepsADiary is called again, as in epoch 2' in log) == rebuilds
+    assert 'Not bit-exact' not in log
+    job.assert_same_as_uninterrupted()
+    files = [{path.name: path.read_bytes() for path in each.work_dir.glob('diary*')}
+             for each in (job, job.uninterrupted())]
+    assert files[0] == files[1] and len(files[0]) == 6
 
 
 def adapted(folder, hook, **options):
@@ -58,6 +63,8 @@ def adapted(folder, hook, **options):
     (dict(type='SetsDifficulty'), dict(ranks=2, samples=96)),
     (dict(type='Relabels', how='in place'), {}),
     (dict(type='Relabels', how='behind a flag'), {}),
+    (dict(type='Relabels', how='a large array'), {}),
+    (dict(type='Relabels', how='a new loader'), {}),
     (dict(type='Retunes', what='clipping'), dict(clip=True)),
     (dict(type='Retunes', what='hooks'), {}),
     (dict(type='Anchors'), dict(net='harness.adapting.VeryWide', lr=1e-4)),
@@ -72,18 +79,24 @@ def test_what_adapts_to_training_comes_back_as_it_was(tmp_path, hook, options):
     assert job.events('round') == job.uninterrupted().events('round')  # no call, so no file, twice
 
 
-@pytest.mark.parametrize('hook, words', [
-    (dict(type='NeedsItsHistory'), 'made in epoch 1 raised IndexError when it was repeated'),
-    (dict(type='Relabels', how='too large'), 'made in epoch 1 gave other values')])
-def test_a_switch_that_cannot_be_repeated_trains_on_and_says_so(tmp_path, hook, words):
-    job = adapted(tmp_path, hook)
+def test_a_switch_that_cannot_be_repeated_trains_on_and_says_so(tmp_path):
+    job = adapted(tmp_path, dict(type='NeedsItsHistory'))
     job.launch(at={27: 'SIGTERM'}, expect=75)
-    assert f'Not bit-exact: the switch that {hook["type"]} {words}' in job.launch().log
+    assert ('Not bit-exact: the switch that NeedsItsHistory made in epoch 2 raised IndexError'
+            in job.launch().log)
+
+
+def test_forget_prevents_a_replay(tmp_path):
+    job = adapted(tmp_path, dict(type='NeedsItsHistory'))
+    job.launch(at={27: 'SIGTERM'}, expect=75)
+    log = job.launch(hooks=[{**RESUME, 'forget': 'NeedsItsHistory'},
+                            dict(type='NeedsItsHistory')]).log
+    assert 'called again' not in log and 'Not bit-exact' not in log
 
 
 def test_a_change_that_persistent_workers_never_see_is_named(tmp_path):
     job = adapted(tmp_path, dict(type='SetsDifficulty'), workers=1, persistent=True, epochs=2)
-    assert 'Not bit-exact: a hook changed Labelled.shift, which persistent' in job.launch().log
+    assert 'Not bit-exact: a hook changed Labelled.shift, which the running' in job.launch().log
 
 
 def test_under_a_changed_config_the_hook_decides_anew(tmp_path):

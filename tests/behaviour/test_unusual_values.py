@@ -19,7 +19,7 @@ def test_a_change_inside_a_long_nest_is_carried_and_a_constant_one_is_not(tmp_pa
 
 def test_a_long_nest_that_cannot_be_carried_is_named(tmp_path):
     log = Job(tmp_path, net='harness.unusual.LocksInALongNest', epochs=1).launch().log
-    assert 'Not bit-exact: LocksInALongNest.slots holds a lock' in log
+    assert 'of this launch: LocksInALongNest.slots' in log
 
 
 def test_queues_dates_odd_arrays_and_attributes_of_parameters(tmp_path):

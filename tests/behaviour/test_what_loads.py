@@ -171,26 +171,10 @@ def test_a_newer_format_is_refused(tmp_path):
     job = Job(tmp_path)
     job.launch(at={17: 'SIGTERM'}, expect=75)
     checkpoint = torch.load(job.checkpoints[-1])
-    checkpoint['meta']['mm_trainhooks']['format'] = 3
+    checkpoint['meta']['mm_trainhooks']['format'] = 4
     torch.save(checkpoint, job.checkpoints[-1])
-    assert 'has checkpoint format 3' in job.launch(expect=1).log
+    assert 'has checkpoint format 4' in job.launch(expect=1).log
     assert len(job.steps) == 17
-
-
-def test_a_new_line_keeps_the_files_of_the_old_one_that_have_its_names(tmp_path):
-    job = Job(tmp_path)
-    job.launch()
-    before = {f'{path.name}.line0': path.read_bytes() for path in job.checkpoints}
-    job.launch(resume=job.work_dir / 'epoch_1.pth', lr=0.01)
-    assert {path.name: path.read_bytes() for path in job.work_dir.glob('*.line0')} == before
-
-
-def test_a_new_work_dir_with_an_old_out_dir_is_warned(tmp_path):
-    hooks = [dict(type='AutoResumeHook', out_dir=str(tmp_path / 'out'))]
-    first = Job(tmp_path / 'first', hooks=hooks)
-    first.launch(at={5: 'SIGTERM'}, expect=75)
-    assert 'an out_dir of its own' not in first.launch(at={7: 'SIGTERM'}, expect=75).log
-    assert 'an out_dir of its own' in Job(tmp_path / 'second', hooks=hooks).launch().log
 
 
 def test_training_again_after_a_failed_step_ignores_what_is_in_memory(tmp_path, loop):

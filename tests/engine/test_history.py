@@ -86,24 +86,18 @@ def test_a_step_copies_no_history(tmp_path):
     assert job.events('peak')[0]['bytes'] < LONG < 8 * LONG < stock.events('peak')[0]['bytes']
 
 
-@pytest.mark.parametrize('window, kept', [(10, 2000), (5000, 5000), ('global', LONG + 13)])
-def test_checkpoints_keep_what_logging_can_ask_for(tmp_path, window, kept):
-    job = Job(tmp_path, epochs=1, config={'log_processor.custom_cfg': [
-        dict(data_src='loss', method_name='mean', window_size=window)]})
-    job.launch(drive=long_past)
-    stock_file = job.work_dir / 'epoch_1.pth'
-    for path in (stock_file, job.checkpoints[-1]):
+def test_a_resume_brings_back_the_whole_history(tmp_path):
+    def note_mean(runner):
+        toy.record('mean', value=runner.message_hub.get_scalar('train/loss').mean())
+
+    job = Job(tmp_path, epochs=1, validate=False)
+    job.launch(drive=long_past, at={5: 'SIGTERM'}, expect=75)
+    job.launch(at={12: note_mean})
+    stock = job.uninterrupted(drive=long_past, at={12: note_mean})
+    assert job.events('mean') == stock.events('mean')
+    for path in (stock.work_dir / 'epoch_1.pth', job.checkpoints[-1]):
         buffer = read_checkpoint(str(path))['message_hub']['log_scalars']['train/loss']
-        assert len(buffer.data[0]) == kept
-        assert buffer.current() == job.steps[-1]['loss']
-        assert path.stat().st_size < 100_000 + 30 * kept
-
-
-def test_a_global_statistic_keeps_only_its_own_scalar_whole(tmp_path):
-    job = Job(tmp_path, epochs=1, config={'log_processor.custom_cfg': [
-        dict(data_src='loss_cls', method_name='mean', window_size='global')]})
-    job.launch(drive=long_past)
-    assert (job.work_dir / 'epoch_1.pth').stat().st_size < LONG
+        assert len(buffer.data[0]) == LONG + 13
 
 
 def test_stock_runner_resumes_a_stock_checkpoint_of_ours_without_the_package(tmp_path):

@@ -4,7 +4,17 @@ import torch
 
 from . import toy, troubles
 from .options import STACK
-from .stateful import Hook, Piped, hook, loader_of, net_of, optimizer_of
+from .stateful import (
+    Hook,
+    Piped,
+    Shift,
+    hook,
+    loader_of,
+    net_of,
+    optimizer_of,
+    replace_loader,
+    wider_loader,
+)
 
 
 class Labelled(Piped):
@@ -50,8 +60,13 @@ class Relabels(Hook):
             dataset.points[:, 0] += _level(runner)
         elif runner.epoch == 1 and self.how == 'behind a flag':
             dataset.shift, self.done = _level(runner), True
-        elif runner.epoch == 1 and self.how == 'too large':
+        elif runner.epoch == 1 and self.how == 'a large array':
+            dataset.points = dataset.points + _level(runner)
             dataset.labels = np.full(2**18, _level(runner))
+        elif runner.epoch and self.how == 'a new loader':
+            loader = wider_loader(runner, 4, type(dataset)(len(dataset)))
+            loader.dataset.points += _level(runner)
+            replace_loader(runner, loader)
 
 
 @hook
@@ -61,7 +76,7 @@ class NeedsItsHistory(SetsDifficulty):
 
     def before_train_epoch(self, runner):
         if runner.epoch == 1:
-            self.level, self.calibrated = self.levels[-1], True
+            loader_of(runner).dataset.pipeline = [Shift(self.levels[-1])]
 
 
 @hook

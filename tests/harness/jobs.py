@@ -187,6 +187,14 @@ class Job:
             _uninterrupted[repr(options)] = job
         return _uninterrupted[repr(options)]
 
+    def assert_exact_over(self, *stops):
+        """Stops it at each of these, and finishes it. Returns what the launches logged."""
+        logs = [self.launch(at={stop: 'SIGTERM'}, expect=75).log for stop in stops]
+        log = ''.join([*logs, self.launch().log])
+        self.assert_same_as_uninterrupted()
+        assert 'Not bit-exact' not in log
+        return log
+
     def assert_same_as_uninterrupted(self, repeats=False, **changes):
         """`repeats` allows iterations to be trained twice, as after a kill."""
         straight = self.uninterrupted(**changes)

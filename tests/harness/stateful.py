@@ -38,15 +38,21 @@ def loader_of(runner):
     return getattr(runner.data_loader, '_dataloader', runner.data_loader)
 
 
-def wider_loader(runner, batch_size):
+def replace_loader(runner, loader):
+    setattr(*((runner.train_loop, 'dataloader') if STACK == 'engine' else (runner, 'data_loader')),
+            loader)
+
+
+def wider_loader(runner, batch_size, dataset=None):
     old = loader_of(runner)
+    dataset = dataset or old.dataset
     # Its seed is drawn here, as MMEngine draws that of a sampler that is built without one.
-    sampler = torch.utils.data.DistributedSampler(old.dataset, *toy.rank_and_size()[::-1],
+    sampler = torch.utils.data.DistributedSampler(dataset, *toy.rank_and_size()[::-1],
                                                   seed=np.random.randint(2**31))
     collate = old.collate_fn
     if STACK == 'legacy':
         collate = type(collate)(collate.func, batch_size=batch_size)
-    return DataLoader(old.dataset, batch_size, sampler=sampler, collate_fn=collate)
+    return DataLoader(dataset, batch_size, sampler=sampler, collate_fn=collate)
 
 
 class Streaming(toy.Net):
@@ -313,9 +319,7 @@ class Switch(Hook):
             getattr(self, self.what)(runner)
 
     def loader(self, runner):
-        owner, name = ((runner.train_loop, 'dataloader') if STACK == 'engine'
-                       else (runner, 'data_loader'))
-        setattr(owner, name, wider_loader(runner, 6))
+        replace_loader(runner, wider_loader(runner, 6))
 
     def pipeline(self, runner):
         loader_of(runner).dataset.pipeline = [Shift(random.random())]
@@ -378,15 +382,25 @@ class GrowsTheBatch(Hook):
 
 @hook
 class KeepsADiary(Hook):
-    """A file for each epoch, and one note at the end of the first."""
+    """Two files for each epoch. With `rebuilds`, it also makes a pipeline from an earlier one."""
 
-    noted = False
+    def __init__(self, rebuilds):
+        self.rebuilds, self.folder = rebuilds, None
+
+    def before_run(self, runner):
+        self.folder = runner.work_dir
 
     def before_train_epoch(self, runner):
-        self.file = open(f'{runner.work_dir}/diary{runner.epoch}', 'w', buffering=1)  # noqa: SIM115
+        self.file = open(f'{runner.work_dir}/diary{runner.epoch}', 'w')  # noqa: SIM115
+        print('iteration', file=self.file)
+        np.save(f'{self.folder}/diary{runner.epoch}.npy', net_of(runner).head.bias.detach())
+        if self.rebuilds and runner.epoch:
+            earlier = np.load(f'{self.folder}/diary{runner.epoch - 1}.npy')
+            loader_of(runner).dataset.pipeline = [Shift(0.1)] * runner.epoch + [
+                Shift(float(earlier[0]))]
+
+    def after_train_iter(self, runner, **_):
+        print(runner.iter, file=self.file)
 
     def after_train_epoch(self, runner):
-        print(runner.iter, file=self.file)
-        if not self.noted:
-            self.noted = True
-            toy.record('noted')
+        self.file.close()

@@ -1,7 +1,7 @@
 """An object whose attributes are observed."""
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ...base import attributes, torch_internals
 from ...base.patching import class_names
 
-GONE: Any = object()  # the value of an attribute that was deleted
+GONE: Any = ...  # the value of an attribute that is not there
 # What a module has besides attributes. Their names are shown to users, and are no identifiers.
 TRAINABLE, PARAMETERS, CALLBACKS = 'trainable parameters', 'set of parameters', 'torch hooks'
 METHODS = 'methods'  # of a class
@@ -33,23 +33,23 @@ def _is_foreign(callback: Any) -> bool:
 class Holder:
     """A module, a hook, the runner, a class of those, a config, or a plain object under them."""
 
-    def __init__(self, path: str, instance: Any, parent: Holder | None, in_model: bool = False,
-                 ignored: frozenset[str] = frozenset()) -> None:
-        self.path, self.instance, self.parent, self.in_model = path, instance, parent, in_model
-        self.kind = instance if isinstance(instance, type) else type(instance)
-        self._is_module = isinstance(instance, torch.nn.Module)
-        self.depth: int = 0 if parent is None or self._is_module else parent.depth + 1
-        self._is_config = isinstance(instance, dict)
-        self._ignored = ignored | torch_internals.MODULE_FIELDS if self._is_module else ignored
+    def __init__(self, path: str, instance: Any, parent: Holder | None = None,
+                 in_model: bool = False, ignored: frozenset[str] = frozenset(),
+                 only: Iterable[str] | None = None) -> None:
+        self.path, self.instance, self.in_model = path, instance, in_model
+        self.parent_path = parent and parent.path
+        self.lineage: list[Holder] = [self, *(parent.lineage if parent else ())]
+        self.kind = instance if issubclass(type(instance), type) else type(instance)
+        self._only = None if only is None else set(only)
+        self.is_module = only is None and issubclass(type(instance), torch.nn.Module)
+        self.depth: int = 0 if parent is None or self.is_module else parent.depth + 1
+        self._is_config = issubclass(type(instance), dict)
+        self._ignored = ignored | torch_internals.MODULE_FIELDS if self.is_module else ignored
         # These two keep books of their own, which belong to the process.
-        self._opaque = isinstance(instance, DistributedDataParallel) or (
-            self._is_module and 'LazyModuleMixin' in class_names(instance))
+        self._opaque = issubclass(self.kind, DistributedDataParallel) or (
+            self.is_module and 'LazyModuleMixin' in class_names(instance))
         self._first_buffers = set(torch_internals.own_buffers(instance) if in_model else ())
         self._first_parameters = set(torch_internals.module_parts(instance)[1] if in_model else ())
-
-    @property
-    def ancestors(self) -> list[Holder]:
-        return [] if self.parent is None else [self.parent, *self.parent.ancestors]
 
     def label(self, name: str) -> str:
         """As `forget` takes it."""
@@ -60,19 +60,24 @@ class Holder:
         return kinds | {f'{kind}.{_bare(name).lower()}' for kind in kinds}
 
     def fields(self) -> dict[str, Any]:
-        instance, ignored = self.instance, self._ignored
+        try:
+            return self._fields()
+        except Exception:  # looking at an object must never break a job
+            return {}
+
+    def _fields(self) -> dict[str, Any]:
+        instance = self.instance
         if self._is_config:
             return {name: value for name, value in dict.items(instance) if isinstance(name, str)}
         own = vars(instance) if instance is self.kind else attributes.fields_of(instance)
         fields = {} if self._opaque else {
-            name: value for name, value in own.items() if name not in ignored
-            and not name.startswith(_NOT_STATE)}
+            name: own[name] for name in own if name not in self._ignored and self.accepts(name)}
         if instance is self.kind:
             code = {name: fields.pop(name) for name, value in list(fields.items())
                     if callable(value) or hasattr(type(value), '__get__')
                     or hasattr(type(value), '__next__')}
             fields[METHODS] = Structure(tuple(code.values()))
-        if self._is_module:
+        if self.is_module:
             children, parameters = torch_internals.module_parts(instance)
             fields.update({LAYER + name: child for name, child in children.items()})
             late = self.late_tensors()
@@ -104,8 +109,8 @@ class Holder:
         return late
 
     def accepts(self, name: str) -> bool:
-        """Names come from a file."""
-        return name == TRAINABLE or (name not in self._ignored and not name.startswith('__'))
+        return name not in self._ignored and not name.startswith(_NOT_STATE) and (
+            self._only is None or name in self._only)
 
     def put(self, name: str, value: Any) -> None:
         instance = self.instance

@@ -1,10 +1,12 @@
-"""Tells whether a long nest has changed, in less time than a walk in Python takes."""
+"""Compares and stores long nests, such as a list of all losses, faster than item by item."""
 from __future__ import annotations
 
+import contextlib
 import pickle
+import types
 import zlib
 from collections import deque
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,63 +14,86 @@ import torch
 from ...base import attributes, generators
 from ...base.contents import checksum, digest, has_values
 
-_ARRAYS = (torch.Tensor, np.ndarray)
+LONG = 2000  # items
+_WIDEST = 64  # fields of a record, or values of a tensor, in a column
 
 
-class _Sum:
-    value = 0
+def columns(items: Sequence[Any]) -> Any:
+    """Items that are all alike, as a few arrays. None if they are not."""
+    first = items[0]
+    kind = type(first)
+    if set(map(type, items)) != {kind}:
+        return None
+    with contextlib.suppress(OverflowError, RuntimeError), torch.no_grad():
+        if kind is str:
+            return 'texts', list(items)
+        if kind in (bool, int, float):
+            return 'numbers', np.array(items, kind)
+        if issubclass(kind, np.number) and first.dtype.kind in 'iuf':
+            return 'scalars', np.array(items)
+        if kind is torch.Tensor and first.numel() <= _WIDEST and not first.is_sparse and (
+                len({each.dtype for each in items}) == 1):
+            return 'tensors', torch.stack(list(items))  # raises over other shapes or devices
+    if kind in (dict, list, tuple) and 0 < len(first) <= _WIDEST and len(
+            set(map(tuple if kind is dict else len, items))) == 1:
+        keys = list(first) if kind is dict else list(range(len(first)))
+        parts = [columns([each[key] for each in items]) for key in keys]
+        if all(parts) and {str, int}.issuperset(map(type, keys)):
+            return kind.__name__, parts, keys
+    return None
 
-    def write(self, data: Any) -> None:
-        self.value = zlib.crc32(data, self.value)
+
+def rows(stored: Any) -> list[Any]:
+    """The items that `columns` was given."""
+    kind, values = stored[:2]
+    if kind in ('dict', 'list', 'tuple'):
+        return [dict(zip(stored[2], row)) if kind == 'dict' else list(row) if kind == 'list'
+                else row for row in zip(*map(rows, values))]
+    if kind == 'tensors':
+        return [each.clone() for each in values.unbind()]
+    return values.tolist() if kind == 'numbers' else list(values)
 
 
 class _Walker(pickle.Pickler):
     """The pickler walks built-in values in C and asks about the rest. Its output is only summed."""
 
-    def __init__(self, total: _Sum, opens: Callable[[Any], bool], fast: bool) -> None:
-        super().__init__(total, 4)
+    def __init__(self, name_of: Callable[[Any], str | None], fast: bool) -> None:
+        super().__init__(types.SimpleNamespace(write=self._add), 4)
         self.fast = fast  # without a memo, and so only for a nest without cycles
-        self._total, self._opens = total, opens
+        self.total, self._name_of = 0, name_of
         self._seen: dict[int, Any] = {}
 
-    def reducer_override(self, value: Any) -> Any:
-        return NotImplemented if value is slice else (slice, (self.stand_in(value),))
+    def _add(self, data: Any) -> None:
+        self.total = zlib.crc32(data, self.total)
 
-    def stand_in(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            try:
-                value = value.numpy()
-            except (TypeError, ValueError, RuntimeError):  # as on a device, or in a graph
-                return checksum(value) if has_values(value) else id(value)
-        if isinstance(value, (np.ndarray, np.generic)):
-            if value.dtype.hasobject:
-                return value.tolist()
-            self._total.write(value.tobytes())
-            return None
-        if isinstance(value, attributes.PYTHON_ARRAYS):
+    def reducer_override(self, value: Any) -> Any:
+        return NotImplemented if value is slice else (slice, (self._describe(value),))
+
+    def _describe(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            return self._name_of(value) or (has_values(value) and checksum(value))
+        if issubclass(kind, (np.ndarray, np.generic)):
+            return value.tolist() if value.dtype.hasobject else checksum(np.asarray(value))
+        if kind in attributes.PYTHON_ARRAYS:
             return bytes(value)
         if id(value) in self._seen:
-            return id(value)
+            return None
         self._seen[id(value)] = value
-        if isinstance(value, dict):
-            return list(dict.items(value))
-        if isinstance(value, (list, tuple, deque, set, frozenset)):
-            return list(value)
-        if isinstance(value, generators.KINDS) and generators.is_private(value):
+        if issubclass(kind, (dict, list, tuple, deque, set, frozenset)):
+            return list(dict.items(value) if issubclass(kind, dict) else value)
+        if issubclass(kind, generators.KINDS) and generators.is_private(value):
             return digest(value)
-        return id(value), attributes.fields_of(value) if self._opens(value) else None
+        return self._name_of(value) or (kind.__name__, attributes.fields_of(value))
 
 
-def fingerprint(nest: tuple[Any, ...], opens: Callable[[Any], bool]) -> Any:
-    """`opens(value)` says which objects to look into. The others count by their identity."""
+def fingerprint(items: Sequence[Any], name_of: Callable[[Any], str | None]) -> Any:
+    """The same in each launch. An object for which `name_of` has a name is not looked into."""
+    if len(items) > LONG and type(items[0]) is torch.Tensor and not name_of(items[0]):
+        items = columns(items) or items
     for fast in (True, False):
-        total = _Sum()
-        walker = _Walker(total, opens, fast)
-        try:
-            # For each value that it has to ask about, the pickler takes longer than this.
-            walker.dump([walker.stand_in(item) if type(item) in _ARRAYS else item for item in nest]
-                        if type(nest[-1]) in _ARRAYS else nest)
-        except (ValueError, RecursionError):
-            continue
-        return total.value
+        walker = _Walker(name_of, fast)
+        with contextlib.suppress(ValueError, RecursionError):
+            walker.dump(items)
+            return walker.total
     return object()  # too deep to tell, so it counts as changed

@@ -1,97 +1,125 @@
-"""Watches a run's modules, hooks and runner, and knows which of their attributes have changed."""
+"""Knows which attributes a run has changed, how often, and in which call of a hook."""
 from __future__ import annotations
 
-import enum
-import io
-from collections import Counter
-from typing import Any, Callable, Iterator, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Container
 
 import torch
 
 from ...base import attributes, torch_internals
-from ...base.attributes import ATOMS
-from ...base.contents import bytes_in, leaves
-from ...base.known_classes import ON_ANY_STEPPER
-from ...base.patching import has_state, patched_names
-from ...data.pipelines import transforms
+from ...base.bytecode import Code, own_code, stock_code
+from ...base.known_classes import BOOKKEEPERS, ON_ANY_STEPPER
+from ...base.patching import class_names, has_state, numbered
+from ...run.events import Listener, Step
 from ...run.protocol import Run
-from .holders import GONE, LAYER
-from .surroundings import Changes, Surroundings, Values, survey_data
-from .survey import Marks, Slot, Survey
-from .values import Encoder, UnsaveableError
+from .holders import GONE, Holder
+from .launch_values import LaunchValues, texts_in
+from .survey import Array, Keyed, Slot, Survey, kinds_in
 
+SET_UP, SWITCH = 'set-up', 'switch'
 # What the runners with cancel keep for a launch, and what MMCV's set in some versions only.
 _NOT_THE_RUNNERS_STATE = frozenset({'should_stop', '_stepping', '_last_run', 'data_batch'})
-_CHANGED = '_mm_trainhooks_changed'  # on the runner, which may train again in this process
-_SMALL_BYTES = 2**20
-_EARLIEST_DATE = 1e9  # as `time.time()` gives it
+_STARTS = '_mm_trainhooks_starts'  # on the runner, which may train again in this process
+_MOST_CHANGES_FOLLOWED = 4
 
 
-class Stage(enum.IntEnum):
-    """In the order in which they come, for one value of the runner's `epoch`."""
+@dataclass
+class Trace:
+    """The history of one attribute."""
 
-    AFTER_VALIDATION = -1
-    BEGIN = 0
-    END = 1
+    start: Any  # its first mark
+    changes: int = 0
+    made: str | None = None  # by code that runs again in each launch
+    first_step: bool = False  # has set it
+    is_number: bool = False  # or a container of numbers, as it was first set
+    busy: bool = False  # it changes all the time, so it is no longer compared
+    of_launch: bool = False
+    iteration: int = -2  # of its latest change inside a step
+    texts: set[Any] = field(default_factory=set)  # that it was first given
 
 
-class Effect(NamedTuple):
-    """Of one call of a hook. `rebuilt` names what it changed outside the carried state."""
+@dataclass
+class Call:
+    """What changed in one call of a hook or, without `hook`, between two such calls."""
 
-    rebuilt: list[str]
-    replaces_only: bool  # so that a later call with the same effect makes this one needless
-    changes: Changes
-    needs_call: bool  # or the values of `changes` stand for it
+    hook: str | None
+    slots: list[Slot]
+    born: list[Slot]  # those that changed for the first time
+    flags: list[Slot]  # those of the hook's own that flipped
+    trained: bool = False  # it changed weights, or an optimizer
+    rebuilt: list[str] = field(default_factory=list)  # the names of structure
+    replay: Any = None  # the key of the switch that rebuilds that
+
+    def within(self, kept: Container[Slot]) -> Call:
+        slots, born, flags = ([slot for slot in each if slot in kept]
+                              for each in (self.slots, self.born, self.flags))
+        return replace(self, slots=slots, born=born, flags=flags)
 
 
 def foreign_hooks(run: Run) -> dict[str, Any]:
-    """Those of the project and its toolbox, numbered within their class."""
-    counts: Counter[str] = Counter()
-    hooks = {}
-    for hook in run.hooks:
-        if not attributes.is_the_stacks(type(hook)):
-            name = type(hook).__name__
-            hooks[f'hook.{name}.{counts[name]}'] = hook
-            counts[name] += 1
-    return hooks
+    """Those of the project and its toolbox."""
+    return numbered('hook', [hook for hook in run.hooks
+                             if not attributes.is_the_stacks(type(hook))])
 
 
 def _outside_state(kind: type) -> bool:
     return attributes.is_machinery(kind) or attributes.loads_data(kind) or issubclass(kind, Run)
 
 
-def is_flag(*marks: Any) -> bool:
-    return all(mark is None or mark is GONE or type(mark) is bool for mark in marks) and any(
-        type(mark) is bool for mark in marks)
+def _is_setting(value: Any) -> bool:
+    if type(value) in (list, tuple) or issubclass(type(value), dict):
+        return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
+    return type(value) in attributes.ATOMS
 
 
-def _is_table_of_floats(value: Any) -> bool:
-    """Such as a norm for each layer. One or two are more often times, which belong to a launch."""
-    items = value.values() if isinstance(value, dict) else value
-    return type(value) in (list, tuple, dict) and len(value) > 2 and all(
-        type(item) is float and abs(item) < _EARLIEST_DATE for item in items)
+def _flipped(old: Any, new: Any) -> bool:
+    if type(old) is type(new) is Keyed:
+        pairs = [(old.items.get(key, GONE), item) for key, item in new.items.items()]
+        return any(_flipped(*pair) for pair in pairs if pair[0] != pair[1])
+    return type(new) is bool and (old is None or old is GONE or type(old) is bool)
 
 
-class Observer:
+def _are_predictions(value: Any) -> bool:
+    """A validation gives one score, or one dict of scores. Anything longer is what it scored."""
+    if isinstance(value, dict):
+        return not _is_setting(value) and not all(map(torch.is_tensor, value.values()))
+    return isinstance(value, (list, tuple)) and len(value) > 1
+
+
+class Observer(Listener):
     """Build it before any hook has set itself up, and call `begin` once all have."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.survey = self._new_survey()
-        self.survey.settle(sums=False)
-        self._early_modules = {module: dict(vars(module)) for module in run.model.modules()}
         self.began = False
-        # Saved from now on, even when they are back at the value that a launch starts with.
-        self.sticky: set[Slot] = set()
-        # Restored only under the same config, since they may follow from it.
-        self.derived: set[Slot] = set()
-        self._lasting: list[str] = []
-        self._unaware: tuple[Any, list[str]] | None = None  # workers, and what they have missed
-        self._data: Survey | None = None
-        # Of the latest loader, and of the first, to which MMCV's runners go back in each epoch.
-        self._pipelines: dict[Any, list[str]] = {}
+        self.state = self._survey_state()
+        self.settings = Survey(attributes.is_machinery)
+        self.data = Survey(attributes.is_machinery)
+        self.launch = LaunchValues(run)
+        self.made: dict[Slot, str] = {}
+        self.traces: dict[Slot, Trace] = {}
+        self.calls: list[Call] = []
+        self.steps = self.looks = 0
+        self.in_steps: list[str] = []  # the hooks that act inside a step
+        self._loader: Any = None
+        self._unseen: dict[Slot, Any] = {}  # with the workers that were running at the change
+        self._validating = False
 
-    def _new_survey(self, whole: bool = False) -> Survey:
+    @property
+    def surveys(self) -> tuple[Survey, ...]:
+        return self.state, self.settings, self.data
+
+    def survey_of(self, path: str) -> Survey | None:
+        return next((each for each in self.surveys if path in each.holders), None)
+
+    def holder(self, path: str) -> Holder:
+        return next(each.holders[path] for each in self.surveys if path in each.holders)
+
+    def start(self, slot: Slot) -> Any:
+        survey = self.survey_of(slot[0])
+        return self.traces[slot].start if slot in self.traces else survey and survey.start(slot)
+
+    def _survey_state(self) -> Survey:
         run = self._run
         survey = Survey(_outside_state, run.model, {
             **{f'any hook.{number}': hook for number, hook in enumerate(run.hooks)},
@@ -99,152 +127,188 @@ class Observer:
             'the model': run.model, 'the wrapped model': run.wrapped_model,
             'the logger': run.logger, 'the loader': run.loader, 'the dataset': run.loader.dataset,
             **run.machinery})
-        if whole:
-            survey.add_model()
-            for path, stepper in run.steppers.items():
-                kind = stepper.__class__
-                if not attributes.is_the_stacks(kind) and attributes.package_of(kind) != 'torch':
-                    survey.add(path, stepper, attributes.set_by_the_stack(kind) | ON_ANY_STEPPER)
-        for path, owner in {**foreign_hooks(run), **(run.drivers if whole else {})}.items():
-            if not has_state(owner):  # then it has said what its state is
-                survey.add(path, owner, attributes.set_by_the_stack(owner.__class__)
-                           | (_NOT_THE_RUNNERS_STATE if path in run.drivers else frozenset()))
+        survey.add_model()
+        for path, stepper in run.steppers.items():
+            kind = type(stepper)
+            if not attributes.is_the_stacks(kind) and attributes.package_of(kind) != 'torch':
+                survey.add(Holder(path, stepper,
+                                  ignored=stock_code(kind).assigned | ON_ANY_STEPPER))
+        self._add_hooks(survey, run.drivers)
+        survey.settle()
         return survey
 
+    def _add_hooks(self, survey: Survey, drivers: dict[str, Any]) -> None:
+        for path, owner in {**foreign_hooks(self._run), **drivers}.items():
+            if path not in survey.holders and not has_state(owner):  # or it has declared its state
+                survey.add(Holder(path, owner, ignored=stock_code(type(owner)).assigned | (
+                    _NOT_THE_RUNNERS_STATE if path in drivers else frozenset())))
+
+    def _survey_settings(self) -> None:
+        """What the stack gives its hooks and wrappers before training, and then only reads."""
+        run = self._run
+        hooks = [hook for hook in run.hooks if not isinstance(hook, Listener)]
+        hooks.sort(key=lambda hook: not attributes.is_the_stacks(type(hook)))
+        for path, owner in {**run.steppers, **numbered('stock', hooks)}.items():
+            code, keeps_books = stock_code(type(owner)), bool(class_names(owner) & BOOKKEEPERS)
+            fields = {name: value for name, value in attributes.fields_of(owner).items()
+                      if name in code.assigned - code.reassigned - ON_ANY_STEPPER}
+            self.settings.add(Holder(path, owner, only=[
+                name for name, value in fields.items()
+                if (type(value) in (bool, int, float) if keeps_books else _is_setting(value))]))
+            for name, value in fields.items():  # as EMAHook's average
+                if isinstance(value, torch.nn.Module) and not self.state.name_of(value):
+                    self.settings.add(Holder(f'{path}.{name}', value, only=[
+                        name for name, value in vars(value).items()
+                        if type(value) in (int, float)]))
+        self.settings.settle()
+
+    def _survey_data(self) -> list[Slot]:
+        run = self._run
+        hooks, self._loader = foreign_hooks(run), run.loader
+        self.data = Survey(attributes.is_machinery,
+                           given={'model': run.model, **run.machinery, **hooks})
+        if hooks:
+            self.data.add(Holder('data', run.loader, ignored=frozenset({'_iterator'})))
+        return self.data.settle()
+
     def begin(self) -> None:
-        early, self.survey = self.survey, self._new_survey(whole=True)
-        self.survey.settle()
-        self.began = True
-        self.derived = set(self._made_from_weights_or_chance(early))
-        self.sticky = self.derived | vars(self._run.runner).get(_CHANGED, set())
-        self._note_data()
+        early, self.state, self.began = self.state.starts, self._survey_state(), True
+        self._survey_settings()
+        self._survey_data()
+        self._note_made([(path, name) for path, marks in self.state.starts.items()
+                         for name, mark in marks.items()
+                         if mark != early.get(path, {}).get(name, GONE)], SET_UP)
+        for slot, trace in vars(self._run.runner).get(_STARTS, {}).items():
+            if trace.changes and self.survey_of(slot[0]):
+                self.traces[slot] = trace
+        setattr(self._run.runner, _STARTS, self.traces)
+        self._run.listen(self)
 
-    def _made_from_weights_or_chance(self, early: Survey) -> Iterator[Slot]:
-        """Values from a hook's set-up, which a later launch would make from other weights."""
-        modules, self._early_modules = self._early_modules, {}
-        shapes = {each.shape for each in self.survey.model_tensors().values()}
-        for path, holder in self.survey.holders.items():
-            of_hook = (holder.ancestors or [holder])[-1].path.startswith('hook.')
-            before = modules.get(holder.instance) if holder.in_model else None
-            if before is not None:
-                new = {name: value for name, value in vars(holder.instance).items()
-                       if value is not before.get(name) and name in holder.fields()}
-            else:
-                new = {name: value for name, value in holder.fields().items()
-                       if early.first_mark((path, name)) != self.survey.first_mark((path, name))
-                       } if of_hook else {}
-            for name, value in new.items():
-                if (path, name) in self.survey.checksums():
-                    tensors = [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
-                    if tensors and (all(each.shape in shapes for each in tensors)
-                                    or sum(map(bytes_in, tensors)) < _SMALL_BYTES):
-                        yield path, name
-                elif _is_table_of_floats(value):
-                    yield path, name
+    def _note_made(self, slots: list[Slot], how: str) -> None:
+        """A later launch makes these from other weights, so what may follow from those is kept."""
+        for path, name in slots:
+            holder, survey = self.holder(path), self.survey_of(path)
+            assert survey is not None
+            self.made[path, name], start = how, survey.start((path, name))
+            kinds = kinds_in(start)
+            measured = {Array} if holder.is_module else {Array, float, 'nest'}
+            if (path, name) in self.traces:
+                self.traces[path, name].start, self.traces[path, name].made = start, how
+            elif (survey is self.state or path.startswith('data.dataset')) and (
+                    kinds & measured or (type(start) is int and path.count('.') == 2
+                                         and path.startswith('hook.'))):
+                self.traces[path, name] = Trace(start, made=how)
 
-    def changed(self) -> list[Slot]:
-        slots = {*self.sticky, *self.survey.changed()}
-        slots.update(list(self.survey.changed_inside(slots)))
-        setattr(self._run.runner, _CHANGED, slots)
-        return sorted(slot for slot in slots if slot[0] in self.survey.holders)
+    def take_as_built(self, slots: list[Slot]) -> None:
+        """A replay will make these again, so they become the new starting point."""
+        for slot in slots:
+            self.traces.pop(slot, None)
+        self._add_hooks(self.state, {})
+        self.state.add_model()
+        made = self.state.settle(slot for slot in slots if slot[0] in self.state.holders)
+        if self._loader is not self._run.loader or any(
+                path in self.data.holders for path, _ in slots):
+            made += self._survey_data()
+        self._note_made(made, SWITCH)
+        for slot in [slot for slot in self.traces if not self.survey_of(slot[0])]:
+            del self.traces[slot]
 
-    # What no checkpoint holds: the loader, its pipeline and the optimizer's groups.
+    def look(self, hook: str | None = None, touched: Container[Slot] | None = None) -> Call:
+        """Note all that has changed since the last look.
 
-    def _pipeline(self) -> list[str]:
-        return [each.__class__.__name__ for each in transforms(self._run.loader.dataset)]
-
-    def _note_data(self) -> None:
-        loader, hooks = self._run.loader, foreign_hooks(self._run)
-        self._data = survey_data(self._run, loader.dataset, hooks) if hooks else None
-        if self._data:
-            self._data.settle(sums=False)
-        self._pipelines = {**dict(list(self._pipelines.items())[:1]), loader: self._pipeline()}
-
-    def data_changes(self) -> list[str]:
-        """Since the last epoch began. Without workers, transforms also change by themselves."""
-        counts = {'epoch': self._run.position.epoch, 'iter': self._run.position.iter}
-        pipeline = self._pipelines.get(self._run.loader)
-        names = ['the loader'] if pipeline is None else (
-            ['the pipeline'] * (pipeline != self._pipeline()))
-        for path, name in self._data.changed() if self._data else ():
-            holder = self._data.holders[path]  # type: ignore[union-attr]
-            value = holder.fields().get(name)
-            if type(value) is int and any(
-                    word in name and abs(value - count) <= 1 for word, count in counts.items()):
-                continue  # it is told the position, in a resumed launch as in any
-            if name not in patched_names(holder.instance) and all(type(item) in ATOMS for item in (
-                    value if isinstance(value, (list, tuple)) else [value])):
-                names.append(holder.label(name))
-        return list(dict.fromkeys([*self._lasting, *names]))
-
-    def unseen_by_workers(self) -> list[str]:
-        """Changes of the dataset that persistent workers lack, and a resume's will have."""
-        workers, names = self._unaware or (None, [])
-        return names if workers is torch_internals.persistent_iterator(self._run.loader) else []
-
-    def between_epochs(self, call: Callable[[], None], stage: Stage,
-                       values: Values | None = None) -> Effect | None:
-        """Makes one hook's call, and then gives its surroundings `values`.
-
-        At the end of an epoch hooks validate and write files, which a replay must not do. So
-        there, only a change of the data, the optimizer or the layers counts. A call after a
-        validation cannot be made again, so it has an effect only if values can stand for it.
+        Inside a step, `touched` has what the hook is known to have assigned. The rest of the data
+        is then taken to have changed by itself.
         """
-        run = self._run
-        lasting, loader, parts = self.data_changes(), run.loader, self._moving_parts()
-        surroundings = Surroundings(run, foreign_hooks(run))
-        before = {} if stage == Stage.AFTER_VALIDATION else self.survey.marks()
-        call()
-        surroundings.put(values or [])
-        changes = surroundings.changes()
-        if stage == Stage.AFTER_VALIDATION and (
-                len(changes.values) < len(changes.slots) or loader is not run.loader):
-            return None
-        self._lasting = lasting
-        self._note_data()
-        self._note_workers(surroundings.labels(changes.slots, 'data.dataset'))
-        rebuilt = [f'{path}.{name}' for path, name in changes.slots]
-        if stage == Stage.AFTER_VALIDATION:
-            return Effect(rebuilt, True, changes, needs_call=False)
-        rebuilt += ['the loader'] * (loader is not run.loader)
-        others = ['the optimizer'] * (parts != self._moving_parts())
-        others += self._absorb(before, stage == Stage.END)
-        return Effect(rebuilt + others, not others and not changes.of_numbers, changes,
-                      needs_call=bool(others) or loader is not run.loader or not changes.is_whole)
+        if hook is None and self._loader is not self._run.loader:
+            self.take_as_built([])  # MMCV's runners go back to their first loader in each epoch
+        self.looks += 1
+        busy = {slot for slot, trace in self.traces.items() if trace.busy}
+        changed = {**self.state.changes(busy), **self.settings.changes(busy)}
+        for slot, marks in self.data.changes(busy).items():
+            if (hook and (touched is None or slot in touched)) or (
+                    type(marks[0]) is Array and slot[0].startswith('data.dataset')):
+                changed[slot] = marks
+                self._unseen[slot] = self._workers(started=touched is not None)
+        call = Call(hook, list(changed), [], [])
+        for slot, marks in changed.items():
+            self._note_change(slot, call, marks)
+        if call.born or call.flags:
+            self.calls = [old for old in self.calls if old.born or (old.hook, old.flags) != (
+                hook, call.flags)] + [call]
+        return call
 
-    def _note_workers(self, names: list[str]) -> None:
-        workers = torch_internals.persistent_iterator(self._run.loader)
-        if workers is not None and names:
-            self._unaware = workers, list(dict.fromkeys([*self.unseen_by_workers(), *names]))
+    def _workers(self, started: bool) -> Any:
+        loader = self._run.loader
+        return torch_internals.persistent_iterator(loader) or (
+            started and loader.num_workers and ('of epoch', self._run.position.epoch))
 
-    def _moving_parts(self) -> list[list[int]]:
-        run = self._run
-        return [list(map(id, parts)) for parts in (
-            run.hooks, run.steppers.values(), run.schedulers,
-            *(group['params'] for each in run.optimizers for group in each.param_groups))]
+    def unseen_by_workers(self) -> list[Slot]:
+        """Changes of the dataset that the running workers lack, and a resume's will have."""
+        return [slot for slot, workers in self._unseen.items() if slot in self.traces
+                and slot[0].startswith('data.dataset') and workers
+                and workers == self._workers(True)]
 
-    def _absorb(self, before: Marks, at_end: bool) -> list[str]:
-        """What a replay will make again becomes the new starting point."""
-        survey, now = self.survey, self.survey.marks()
-        remade, flags = [], []
-        for path, name in survey.changed(before, now):
-            value = survey.holders[path].fields().get(name, GONE)
-            if now[path].get(name).__class__ is object:
-                continue  # an iterator, which always counts as changed
-            try:
-                Encoder(survey).encode(value)
-            except UnsaveableError:
-                if not at_end or path.startswith('model'):
-                    remade.append((path, name))
-                continue
-            self.sticky.add((path, name))
-            if is_flag(before[path].get(name, GONE), value) and not at_end:
-                self.derived.add((path, name))
-                flags.append((path, name))  # it may guard something that we cannot see
-        if any(name.startswith(LAYER) for _, name in remade):
-            survey.add_model()
-        self.sticky.difference_update(remade)
-        survey.settle(remade, sums=False)
-        # Opening last epoch's file again would empty it.
-        return [f'{path}.{name}' for path, name in (*remade, *flags) if path in survey.holders
-                and not isinstance(survey.holders[path].fields().get(name), io.IOBase)]
+    def _note_change(self, slot: Slot, call: Call, marks: tuple[Any, Any]) -> None:
+        holder = self.holder(slot[0])
+        trace = self.traces.setdefault(slot, Trace(self.start(slot), made=self.made.get(slot)))
+        trace.changes += 1
+        trace.busy = call.hook is None and trace.changes > 1
+        if _flipped(*marks):
+            trace.of_launch = holder.instance is holder.kind  # it says what this process has done
+            if call.hook and holder.lineage[-1].path in (call.hook, *self._run.drivers):
+                call.flags.append(slot)
+        if trace.changes == 1:
+            call.born.append(slot)
+            value = holder.fields().get(slot[1])
+            trace.first_step, trace.texts = not self.steps, texts_in(value)
+            kinds = kinds_in(marks[1])
+            trace.is_number = bool(kinds & {int, float, 'text'}) and Array not in kinds
+            trace.of_launch |= self._validating and call.hook is None and (
+                slot[0] in self.state.holders and _are_predictions(value))
+            trace.busy = 'iterator' in kinds
+
+    def note_assigned(self, slots: list[Slot]) -> None:
+        """What a hook assigns in step after step is plain state, and guards nothing."""
+        now = self._run.runner.iter
+        for slot in slots:
+            trace = self.traces.setdefault(slot, Trace(self.start(slot)))
+            trace.changes = max(trace.changes, 1 + (trace.iteration >= 0))
+            trace.busy |= trace.changes >= _MOST_CHANGES_FOLLOWED
+            if now - trace.iteration <= 1:
+                trace.busy = True
+                for call in self.calls:
+                    call.flags = [each for each in call.flags if each != slot]
+            trace.iteration = now
+
+    def adopt(self, traces: dict[Slot, Trace], calls: list[Call]) -> None:
+        """These attributes were just restored, and have this history."""
+        for survey in self.surveys:
+            survey.changes({slot for slot, trace in traces.items() if trace.busy})
+        self.traces.update(traces)
+        self.calls = [*calls, *(call for call in self.calls
+                                if not traces.keys() >= {*call.born, *call.flags})]
+
+    def code_of(self, path: str) -> Code:
+        """Of the module or the hook to which an object belongs."""
+        lineage = self.holder(path).lineage
+        return own_code(next((each for each in lineage if each.is_module), lineage[-1]).kind)
+
+    # After two steps it is known what the model changes by itself.
+
+    def on_step_outputs(self, run: Run, step: Step) -> None:
+        if self.steps < 2:
+            self.launch.harmless.update(text for _, text in texts_in(step.batch))
+            self.look()
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        if self.steps < 2:
+            self.look()
+        self.steps += 1
+
+    def on_validation_begin(self, run: Run) -> None:
+        self.look()
+        self._validating = True
+
+    def on_validation_end(self, run: Run, metrics: dict[str, Any]) -> None:
+        self.look()
+        self._validating = False

@@ -1,41 +1,91 @@
-"""Remembers what a set of objects held, so as to tell later which attributes have changed."""
+"""Remembers what a set of objects held, so as to tell later which attributes have changed.
+
+A mark stands for a value: it is equal as long as the value is, also in another launch.
+"""
 from __future__ import annotations
 
-import contextlib
+import datetime
 import enum
-import functools
+import hashlib
 import io
 import queue
 import weakref
 import zlib
 from collections import deque
 from pathlib import PurePath
-from typing import Any, Callable, Container, Dict, Iterable, Iterator, Mapping, Tuple
+from typing import Any, Callable, Container, Iterable, Iterator, Mapping, NamedTuple, Tuple
 
 import numpy as np
 import torch
 
 from ...base import attributes, generators, torch_internals
 from ...base.attributes import ATOMS
-from ...base.contents import checksum, digest, has_values
+from ...base.contents import bytes_in, checksum, digest, has_values
 from ...base.patching import class_names, has_state
 from ...checkpoints.weights import unwrapped_modules
 from ...data.annotations.tables import Packed
+from . import nests
 from .holders import GONE, Holder, Structure
-from .nests import fingerprint
 
 Slot = Tuple[str, str]  # the path of a holder, and the name of an attribute
-Marks = Dict[str, Dict[str, Any]]  # by path and name: equal as long as the values are the same
 
+SMALL_BYTES = 2**20
 _DEEPEST = 10
-# A longer nest is summed up as a whole, or in data, where it is annotations, only counted.
-_MOST_ITEMS, _MOST_ITEMS_IN_DATA = 2000, 50
+_SAMPLED_ITEMS, _SAMPLED_BYTES = 50, 32 * 2**20  # of more than this in the data, a sample is read
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+_SHOWN_WHOLE = (np.generic, enum.Enum, PurePath, complex, datetime.date, datetime.timedelta)
+
+
+class Keyed(NamedTuple):
+    """The mark of a short dict or list."""
+
+    name: str | None
+    kind: str
+    order: tuple[Any, ...]
+    items: dict[Any, Any]
+
+
+class Array(NamedTuple):
+    """The mark of a tensor or an array."""
+
+    name: str | None
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    size: int
+    checksum: int
+
+
+class Other(NamedTuple):
+    """The mark of any other value: a `name`, a `nest`, a `generator`, or its `text`."""
+
+    kind: str
+    value: Any
+
+
+def marks_in(mark: Any) -> Iterator[Any]:
+    if type(mark) in (Keyed, tuple):
+        for item in mark.items.values() if type(mark) is Keyed else mark:
+            yield from marks_in(item)
+    else:
+        yield mark
+
+
+def kinds_in(mark: Any) -> set[Any]:
+    return {each.kind if type(each) is Other else type(each) for each in marks_in(mark)}
+
+
+def keyed(value: Any) -> dict[Any, Any] | None:
+    """The items of a dict or a list that is followed key by key."""
+    if not issubclass(type(value), (dict, list)) or len(value) > nests.LONG:
+        return None
+    items = dict(dict.items(value) if isinstance(value, dict) else enumerate(value))
+    return items if {str, int}.issuperset(map(type, items)) else None
 
 
 def is_declared(value: Any) -> bool:
     """An optimizer, a scheduler or a scaler: torch's objects, with state of their own."""
-    return has_state(value) and not isinstance(value, (torch.nn.Module, type)) and any(
+    return has_state(value) and not issubclass(type(value), (torch.nn.Module, type)) and any(
         attributes.package_of(base) == 'torch' for base in type(value).__mro__)
 
 
@@ -52,6 +102,10 @@ def items_of(container: Any) -> tuple[Any, ...]:
     return tuple(container.flat if isinstance(container, np.ndarray) else container)
 
 
+def class_key(kind: type) -> str:
+    return f'{kind.__module__}:{kind.__qualname__}'
+
+
 class Survey:
     """Whatever it has seen has a name, which is the same in the next launch.
 
@@ -60,19 +114,17 @@ class Survey:
 
     def __init__(self, foreign: Callable[[type], bool], model: torch.nn.Module | None = None,
                  given: Mapping[str, Any] | None = None) -> None:
-        self._foreign = foreign
-        self._model = model
+        self._foreign, self._model = foreign, model
         self._given = {id(value) for value in (given or {}).values()}
         self.holders: dict[str, Holder] = {}
         self.classes: dict[str, type] = {}
-        self._marks: Marks = {}
-        self._sums: dict[Slot, list[Any]] = {}
+        self.starts: dict[str, dict[str, Any]] = {}  # the first marks, by path and name
+        self._latest: dict[str, dict[str, Any]] = {}
         self._objects: dict[str, Callable[[], Any]] = {}
         self._names: dict[int, str] = {}
         self._queue: deque[Holder] = deque()
         self._discovering: tuple[Holder, str] | None = None
         self._count = 0
-        self._contents: list[Any] = []  # the tensors and arrays in the attribute being marked
         self._weights: dict[int, list[tuple[str, torch.Tensor]]] | None = None
         for name, value in (given or {}).items():
             self._register(name, value)
@@ -113,165 +165,161 @@ class Survey:
         return holder is not None and any(
             field.partition(' ')[2] == name for field in holder.late_tensors())
 
-    # Taking stock.
-
     def add_model(self) -> None:
         """Also its layers that are new since the last call."""
         assert self._model is not None
         for name, module in unwrapped_modules(self._model).items():
             path = f'model.{name}'.rstrip('.')
             if self.name_of(module) not in self.holders:
-                self._enqueue(Holder(path, module, self.holders.get(path.rpartition('.')[0]), True))
+                self.add(Holder(path, module, self.holders.get(path.rpartition('.')[0]), True))
 
-    def add(self, path: str, instance: Any, ignored: frozenset[str] = frozenset()) -> None:
-        self._enqueue(Holder(path, instance, None, ignored=ignored))
-
-    def _enqueue(self, holder: Holder) -> None:
+    def add(self, holder: Holder) -> None:
         self.holders[holder.path] = holder
         self._register(holder.path, holder.instance)
         self._queue.append(holder)
-        for base in holder.kind.__mro__ if holder.depth == 0 else ():
+        for base in holder.kind.__mro__ if holder.depth == 0 and self._model is not None else ():
             if self.name_of(base) is None and not attributes.is_the_stacks(base) and (
                     attributes.package_of(base) not in ('torch', 'builtins', 'abc', 'typing')):
                 self._register(f'class {base.__module__}.{base.__qualname__}', base)
-                self._enqueue(Holder(self._names[id(base)], base, None))
+                self.add(Holder(self._names[id(base)], base, None))
 
     def _register(self, name: str, value: Any) -> None:
         self._names[id(value)] = name
-        # Weakly, so that a tensor which training replaces is freed.
-        self._objects[name] = weakref.ref(value) if isinstance(
-            value, (torch.Tensor, np.ndarray)) else lambda: value
+        # Weakly, so that a large tensor which training replaces is freed.
+        self._objects[name] = weakref.ref(value) if bytes_in(value) > SMALL_BYTES else lambda: value
         self.classes[class_key(type(value))] = type(value)
 
-    def settle(self, slots: Iterable[Slot] = (), sums: bool = True) -> None:
-        """Take all that was added, and these attributes, as they now are.
-
-        Without `sums`, their tensors count as changed when contents are compared.
-        """
-        self._weights = None
+    def settle(self, slots: Iterable[Slot] = ()) -> list[Slot]:
+        """Take all that was added, and these attributes, as they now are. Returns them all."""
+        self._weights, settled = None, []
         for path, name in slots:
             holder = self.holders[path]
-            self._take(holder, {name: holder.fields().get(name, GONE)}, sums)
+            settled += self._take(holder, {name: holder.fields().get(name, GONE)})
         while self._queue:
             holder = self._queue.popleft()
-            self._marks[holder.path] = {}
-            self._take(holder, holder.fields(), sums)
+            self.starts[holder.path], self._latest[holder.path] = {}, {}
+            settled += self._take(holder, holder.fields())
+        return settled
 
-    def _take(self, holder: Holder, fields: dict[str, Any], sums: bool) -> None:
-        marks = self._marks.setdefault(holder.path, {})
+    def _take(self, holder: Holder, fields: dict[str, Any]) -> list[Slot]:
         for name, value in fields.items():
-            self._discovering, self._count, self._contents = (holder, name), 0, []
-            marks[name] = self._mark(value)
-            if self._contents:
-                self._sums[holder.path, name] = list(map(checksum, self._contents)) if sums else []
-            if value is GONE:
-                del marks[name]
-        self._discovering, self._contents = None, []
+            self._discovering, self._count = (holder, name), 0
+            self.starts[holder.path][name] = self._latest[holder.path][name] = self.mark(value)
+        self._discovering = None
+        return [(holder.path, name) for name in fields]
 
-    def checksums(self) -> Mapping[Slot, list[Any]]:
-        return self._sums
+    def changes(self, skip: Container[Slot]) -> dict[Slot, tuple[Any, Any]]:
+        """Each attribute that has changed since the last call, with its old and its new mark."""
+        self._weights, changed = None, {}
+        for path, holder in self.holders.items():
+            before = self._latest[path]
+            self._latest[path] = now = {
+                name: before.get(name, GONE) if (path, name) in skip else self.mark(value)
+                for name, value in holder.fields().items()}
+            for name in {**before, **now} if now != before else ():
+                if before.get(name, GONE) != now.get(name, GONE) and (path, name) not in skip:
+                    changed[path, name] = before.get(name, GONE), now.get(name, GONE)
+        return changed
 
-    # Comparing.
+    def start(self, slot: Slot) -> Any:
+        return self.starts[slot[0]].get(slot[1], GONE)
 
-    def marks(self) -> Marks:
-        self._weights = None
-        marks = {path: {name: value if type(value) in ATOMS else self._mark(value)
-                        for name, value in holder.fields().items()}
-                 for path, holder in self.holders.items()}
-        self._contents = []
-        return marks
+    def with_contents(self, mark: Any, above: tuple[str, ...] = ()) -> Iterator[Any]:
+        """The marks in a mark, and the first marks of the plain objects that it names."""
+        for each in marks_in(mark):
+            holder = self.holders.get(each.value) if type(each) is Other else None
+            if holder is not None and holder.depth and above[-1:] in ((), (holder.parent_path,)):
+                yield from self.with_contents(tuple(self.starts[holder.path].values()),
+                                              (*above, holder.path))
+            yield each
 
-    def changed(self, since: Marks | None = None, now: Marks | None = None) -> list[Slot]:
-        """By default, since each attribute was settled. Sees most changes inside tensors."""
-        since = self._marks if since is None else since
-        slots = []
-        for path, marks in (self.marks() if now is None else now).items():
-            before = since.get(path, marks)
-            if marks != before:
-                slots += [(path, name) for name in {**before, **marks}
-                          if [before.get(name, GONE)] != [marks.get(name, GONE)]]  # NaN is NaN
-        return slots
+    def digest(self, mark: Any) -> str:
+        text = ascii((mark, list(self.with_contents(mark))))
+        return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
-    def changed_inside(self, known: Container[Slot]) -> Iterator[Slot]:
-        """Writes through `.data` or to an array leave no trace but in the values."""
-        for (path, name), sums in self._sums.items():
-            if (path, name) not in known:
-                self._contents = []
-                self._mark(self.holders[path].fields().get(name))
-                if list(map(checksum, self._contents)) != sums:
-                    yield path, name
-        self._contents = []
+    def mark(self, value: Any, depth: int = 0) -> Any:
+        if type(value) in ATOMS or value is GONE:
+            return value if value == value else 'NaN'
+        try:
+            return self._mark_object(value, type(value), depth)
+        except Exception:  # looking at an object must never break a job
+            return self._mark_identity(value)
 
-    def first_mark(self, slot: Slot) -> Any:
-        return self._marks.get(slot[0], {}).get(slot[1], GONE)
+    def _mark_identity(self, value: Any) -> Other:
+        return Other('name', self.name_of(value) or id(value))
 
-    def _mark(self, value: Any, depth: int = 0) -> Any:
-        kind = type(value)
-        if kind in ATOMS:
-            return value
+    def _mark_object(self, value: Any, kind: Any, depth: int) -> Any:
         if issubclass(kind, Packed):
-            return id(value), value.edits
+            return Other('table', value.edits)
         if kind is Structure:
-            return self._mark_structure(value)
-        if issubclass(kind, torch.Tensor):
-            return self._mark_tensor(value)
-        if issubclass(kind, torch.nn.Module):
-            self._discover(value, not self._foreign(kind))
-            return Structure((id(value),))
-        if issubclass(kind, (np.generic, enum.Enum, PurePath, complex)):
-            return repr(value)
-        is_config = issubclass(kind, dict) and kind is not dict and 'ConfigDict' in class_names(
-            value)
+            for part in value.parts if self._discovering else ():
+                self._discover(part, False)
+            return tuple(map(self._mark_identity, value.parts))
+        if issubclass(kind, _SHOWN_WHOLE):
+            return Other('text', repr(value))
+        is_config = issubclass(kind, dict) and 'ConfigDict' in class_names(value)
         if depth < _DEEPEST and not is_config and (issubclass(kind, _CONTAINERS) or (
                 self._model is not None and holds_items(value))):
             return self._mark_container(value, depth)
-        self._discover(value, is_config or not (
-            self._foreign(kind) or issubclass(kind, (*_CONTAINERS, *generators.KINDS))))
-        if kind is np.ndarray and not value.dtype.hasobject:
-            self._contents.append(value)
-        elif issubclass(kind, generators.KINDS) and generators.is_private(value):
-            return id(value), digest(value)
-        elif self._model is not None and not self.is_given(value):
+        opens = not (self._foreign(kind) or issubclass(
+            kind, (torch.Tensor, *_CONTAINERS, *generators.KINDS)))
+        self._discover(value, is_config or opens)
+        if (has_values(value) if issubclass(kind, torch.Tensor) else
+                kind is np.ndarray and not value.dtype.hasobject):
+            return self._mark_array(value)
+        if issubclass(kind, generators.KINDS) and generators.is_private(value):
+            return Other('generator', digest(value))
+        if self._model is not None and not self.is_given(value):
             if hasattr(kind, '__next__') and not issubclass(kind, io.IOBase):
-                return object()  # where an iterator stands cannot be seen
+                return Other('iterator', object())  # where it stands cannot be seen
             if is_declared(value):
-                return id(value), digest(value.state_dict())
+                return self._mark_identity(value), digest(value.state_dict())
             if kind in attributes.PYTHON_ARRAYS:
-                return id(value), zlib.crc32(value)
-        return Structure((id(value),))
+                return self._mark_identity(value), zlib.crc32(value)
+            if (opens or is_config) and not self._name_in_nest(value):
+                return Other('nest', nests.fingerprint([value], self._name_in_nest))
+        return self._mark_identity(value)
 
-    def _mark_structure(self, value: Structure) -> Any:
-        for part in value.parts if self._discovering else ():
-            self._discover(part, False)
-        return Structure(tuple(map(id, value.parts)))
-
-    def _mark_tensor(self, tensor: torch.Tensor) -> Any:
-        self._discover(tensor, False)
-        if not has_values(tensor):
-            return Structure((id(tensor),))
-        if self.weight_behind(tensor) is not None:
-            return id(tensor), 'weight'
-        self._contents.append(tensor)
-        with contextlib.suppress(RuntimeError):  # a tensor from inference mode has no version
-            return id(tensor), torch_internals.version_of(tensor)
-        return id(tensor), None
+    def _mark_array(self, value: Any) -> Any:
+        name = self._name_in_nest(value) if isinstance(value, torch.Tensor) else None
+        if name:
+            return Other('weight', name)
+        size = bytes_in(value)
+        read = value[::size // _SAMPLED_BYTES + 1] if (
+            self._model is None and size > _SAMPLED_BYTES) else value
+        return Array(self.name_of(value), tuple(value.shape), str(value.dtype),
+                     value.device.type if isinstance(value, torch.Tensor) else '', size,
+                     checksum(read))
 
     def _mark_container(self, container: Any, depth: int) -> Any:
         self._discover(container, False)
-        items = (*container, *container.values()) if isinstance(container, dict) else (
-            items_of(container))
-        if ATOMS.issuperset(map(type, items)):
-            return type(container), items
-        length = len(container if isinstance(container, dict) else items)
-        if self._model is None and length > _MOST_ITEMS_IN_DATA:
-            return type(container), id(container), len(items), id(items[-1])
-        if length > _MOST_ITEMS:
-            return type(container), id(container), fingerprint(items, self._is_plain_data)
-        return type(container), tuple(map(functools.partial(self._mark, depth=depth + 1), items))
+        kind, is_dict = type(container), isinstance(container, dict)
+        name = None if issubclass(kind, (tuple, frozenset)) else self.name_of(container)
+        keys, items = (tuple(dict.keys(container)), tuple(dict.values(container))) if is_dict else (
+            (), items_of(container))
+        plain = ATOMS.issuperset(map(type, items))
+        if plain and issubclass(kind, (set, frozenset)):
+            items = tuple(sorted(items, key=repr))
+        if self._model is None and not plain and len(items) > _SAMPLED_ITEMS:
+            sample = items[::len(items) // _SAMPLED_ITEMS] + items[-1:]
+            return name, len(items), Other('nest', nests.fingerprint(sample, self._name_in_nest))
+        if len(items) > nests.LONG:
+            return name, Other('nest', nests.fingerprint(keys + items, self._name_in_nest))
+        marks = tuple(self.mark(item, depth + 1) for item in keys + items)
+        by_key = keyed(container)
+        if by_key is None:
+            return name, kind.__name__, marks
+        return Keyed(name, kind.__name__, keys, dict(zip(by_key, marks[len(keys):])))
 
-    def _is_plain_data(self, value: Any) -> bool:
-        return not (self._foreign(type(value)) or self.name_of(value) in self.holders
-                    or self.is_given(value))
+    def _name_in_nest(self, value: Any) -> str | None:
+        """Of what is followed elsewhere, or not at all."""
+        kind, name = type(value), self.name_of(value)
+        if issubclass(kind, torch.Tensor):
+            behind = self.weight_behind(value) if has_values(value) else None
+            return behind[0] if behind and not self.is_late(behind[0]) else None
+        closed = self._foreign(kind) or issubclass(kind, torch.nn.Module)
+        return name if name in self.holders or self.is_given(value) else (
+            kind.__name__ if closed else None)
 
     def _discover(self, value: Any, holds_state: bool) -> None:
         if self._discovering is None or value is None:
@@ -283,10 +331,6 @@ class Survey:
             # Another launch may have met it here first.
             self._objects.setdefault(name, self._objects[self._names[id(value)]])
         elif holds_state and holder.depth < _DEEPEST:
-            self._enqueue(Holder(name, value, holder))
+            self.add(Holder(name, value, holder))
         else:
             self._register(name, value)
-
-
-def class_key(kind: type) -> str:
-    return f'{kind.__module__}:{kind.__qualname__}'

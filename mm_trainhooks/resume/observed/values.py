@@ -16,6 +16,7 @@ import functools
 import queue
 import sys
 import types
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
@@ -27,6 +28,7 @@ from ...base.attributes import ATOMS
 from ...base.contents import bytes_in, has_values
 from ...base.known_classes import SCHEDULERS
 from ...checkpoints.objects import holds_data
+from . import nests
 from .holders import GONE, Structure
 from .survey import Survey, class_key, holds_items, is_declared, items_of
 
@@ -40,7 +42,21 @@ _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 
 
 class UnsaveableError(Exception):
-    """Its text is what stands in the way, as in `a lock`."""
+    """Its text says what stands in the way, as in `a lock`."""
+
+    def __init__(self, text: str, value: Any = None) -> None:
+        super().__init__(text)
+        self.value = value
+
+
+@dataclass
+class Found:
+    """What has gone into a node."""
+
+    size: int = 0  # in bytes
+    values: list[Any] = field(default_factory=list)  # numbers, text, paths and dates
+    keys: list[Any] = field(default_factory=list)
+    shapes: list[Any] = field(default_factory=list)  # of tensors and arrays
 
 
 class MisfitError(Exception):
@@ -75,51 +91,49 @@ def _layout(tensor: torch.Tensor) -> Any:
 
 class Encoder:
     def __init__(self, survey: Survey) -> None:
-        self._survey = survey
+        self.survey = survey
         self._new: dict[int, tuple[str, Any]] = {}
         self._open: set[int] = set()
-        self.size = 0  # in bytes, so far
+        self.found = Found()
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
         if kind in ATOMS or issubclass(kind, PurePath) or (
                 issubclass(kind, np.generic) and value.dtype.kind in 'biufU'):
-            self.size += len(value) if kind in (str, bytes) else 8
+            self.found.size += len(value) if kind in (str, bytes) else 8
+            self.found.values.append(value.item() if issubclass(kind, np.generic) else value)
             return value
         if value is GONE:
             return 'gone', None
         if kind is Structure:
-            raise UnsaveableError('made of code')
+            raise UnsaveableError('made of code', value)
         if id(value) in self._open:
             raise UnsaveableError('an object that refers to itself')
         self._open.add(id(value))
         try:
-            return self._encode_object(value, kind, self._survey.name_of(value))
+            return self._encode_object(value, kind, self.survey.name_of(value))
         finally:
             self._open.discard(id(value))
 
     def _encode_object(self, value: Any, kind: Any, known: str | None) -> Any:
-        survey = self._survey
+        survey = self.survey
         name = known or self._new_name(value)
         if known in survey.holders or survey.is_given(value):
             return 'known', known
         if issubclass(kind, torch.Tensor) and has_values(value):
             return self._encode_tensor(value, name, known is not None)
         if kind is np.ndarray and value.dtype.kind in 'biufU':
-            self.size += value.nbytes
-            return 'array', name, value
+            return 'array', name, self._noted(value)
         if holds_items(value) and (known or kind is np.ndarray):
             # A queue that training made may have a thread at its other end.
             items = list(map(self.encode, items_of(value)))
             return ('objects', name, value.shape, items) if kind is np.ndarray else (
                 'queue', name, items)
         if kind is np.ndarray and not value.dtype.hasobject:
-            self.size += value.nbytes
             return ('raw', name, value.shape, np.lib.format.dtype_to_descr(value.dtype),
-                    np.frombuffer(value.tobytes(), np.uint8))
+                    self._noted(np.frombuffer(value.tobytes(), np.uint8)))
         if kind in attributes.PYTHON_ARRAYS:
-            data = np.frombuffer(bytes(value), np.uint8)
-            self.size += data.nbytes
+            data = self._noted(np.frombuffer(bytes(value), np.uint8))
             return 'python_array', name, getattr(value, 'typecode', None), data
         if issubclass(kind, generators.KINDS) and generators.is_private(value):
             return ('generator', name, *generators.state_of(value))
@@ -131,6 +145,7 @@ class Encoder:
             return 'duration', None, value.days, value.seconds, value.microseconds
         if kind in _TIMES.values() and type(getattr(value, 'tzinfo', None)) in (
                 type(None), datetime.timezone):
+            self.found.values.append(value)
             return 'time', None, kind.__name__, value.isoformat()
         if known and is_declared(value):
             return 'declared', name, self.encode(value.state_dict())
@@ -141,7 +156,24 @@ class Encoder:
                 return 'enum', None, class_key(kind), value.name
             if kind is types.SimpleNamespace or (_plain_base(kind) and _is_its_fields(kind)):
                 return 'object', name, class_key(kind), self._fields(value), []
-        raise UnsaveableError(f'a {kind.__name__}')
+        raise UnsaveableError(f'a {kind.__name__}', value)
+
+    def _noted(self, values: Any) -> Any:
+        self.found.size += bytes_in(values)
+        self.found.shapes.append(tuple(values.shape))
+        return values
+
+    def _encode_items(self, items: list[Any]) -> Any:
+        plain = len(items) > nests.LONG and not (
+            isinstance(items[0], torch.Tensor) and self.survey.weight_behind(items[0]))
+        stored = nests.columns(items) if plain else None
+        if stored is None:
+            return list(map(self.encode, items))
+        size = self.found.size
+        self.encode(items[-1])  # only to find what they hold
+        self.found.size += (self.found.size - size) * (len(items) - 1)
+        self.found.keys += items if stored[0] == 'texts' else []
+        return {'columns': stored}
 
     def _new_name(self, value: Any) -> str:
         return self._new.setdefault(id(value), (f'+{len(self._new)}', value))[0]
@@ -150,26 +182,35 @@ class Encoder:
         return {name: self.encode(item) for name, item in attributes.fields_of(value).items()}
 
     def _encode_tensor(self, tensor: torch.Tensor, name: str, known: bool) -> Any:
-        behind, late = self._survey.weight_behind(tensor), []
+        behind, late = self.survey.weight_behind(tensor), []
         if behind is not None:
             key, weight = behind
-            if tensor is weight and self._survey.is_late(key):
+            if tensor is weight and self.survey.is_late(key):
                 late = [key]
                 name = self._new_name(tensor)
             elif known:
                 return 'known', name
-            elif not self._survey.is_late(key) and _layout(tensor) == _layout(weight):
+            elif not self.survey.is_late(key) and _layout(tensor) == _layout(weight):
                 return 'weight', None, key, tensor is weight
-        self.size += bytes_in(tensor)
+        if self._noted(tensor).is_sparse:
+            sparse = tensor.detach().coalesce()
+            return 'sparse', None, sparse.indices(), sparse.values(), tuple(tensor.shape)
+        if tensor.layout != torch.strided:
+            raise UnsaveableError(f'a tensor with the layout {tensor.layout}')
         # A copy of a slice, or torch.save would write all that it is cut from.
         values = tensor.detach().clone() if torch_internals.is_view(tensor) else tensor.detach()
         return ('tensor', name, values, tensor.requires_grad and tensor.is_leaf,
                 isinstance(tensor, torch.nn.Parameter), *late)
 
     def _encode_container(self, value: Any, kind: Any, name: str, known: bool) -> Any:
-        items = [item for pair in value.items() for item in pair] if issubclass(kind, dict) else (
-            list(value))
-        encoded = list(map(self.encode, items))
+        if issubclass(kind, dict):
+            count = len(self.found.values)
+            keys = self._encode_items(list(value))
+            self.found.keys += self.found.values[count:]
+            del self.found.values[count:]
+            encoded = {'keys': keys, 'values': self._encode_items(list(value.values()))}
+        else:
+            encoded = self._encode_items(list(value))
         if issubclass(kind, tuple) and hasattr(kind, '_fields'):
             return 'record', None, class_key(kind), encoded, list(kind._fields)
         if known and not issubclass(kind, (tuple, frozenset)):
@@ -180,17 +221,17 @@ class Encoder:
                 raise UnsaveableError('a defaultdict with a factory of its own')
             return ('container', name if not known else None, class_key(kind), encoded,
                     class_key(factory) if factory else getattr(value, 'maxlen', None))
-        if _find_class(self._survey, class_key(kind)) is kind and _plain_base(kind):
+        if _find_class(self.survey, class_key(kind)) is kind and _plain_base(kind):
             return 'object', name, class_key(kind), self._fields(value), encoded
-        raise UnsaveableError(f'a {kind.__name__}')
+        raise UnsaveableError(f'a {kind.__name__}', value)
 
 
 class Decoder:
     """With `rehearse`, it raises MisfitError where it would, and changes no known object."""
 
     def __init__(self, survey: Survey, rehearse: bool = False) -> None:
-        self._survey = survey
-        self._rehearse = rehearse
+        self.survey = survey
+        self.rehearse = rehearse
         self._new: dict[str, Any] = {}
         self._weights: dict[str, torch.Tensor] | None = None
 
@@ -202,7 +243,7 @@ class Decoder:
             return self._new[name]
         live = None
         if name is not None and not name.startswith('+'):
-            live = self._survey.find(name)
+            live = self.survey.find(name)
             if live is None and tag not in ('tensor', 'array', 'raw', 'objects', 'python_array'):
                 raise MisfitError(f'this launch has no {name}')
         value = getattr(self, f'_decode_{tag}')(live, *details)
@@ -211,7 +252,7 @@ class Decoder:
         return value
 
     def _class(self, key: str) -> Any:
-        kind = _find_class(self._survey, key)
+        kind = _find_class(self.survey, key)
         if kind is None:
             raise MisfitError(f'the class {key} is not loaded')
         return kind
@@ -238,7 +279,7 @@ class Decoder:
         return members[member]
 
     def _weight(self, key: str) -> Any:
-        self._weights = self._weights or self._survey.model_tensors()
+        self._weights = self._weights or self.survey.model_tensors()
         return self._weights.get(key)
 
     def _decode_weight(self, live: None, key: str, itself: bool) -> Any:
@@ -255,19 +296,22 @@ class Decoder:
                 saved.requires_grad_(trainable))
         if not isinstance(live, torch.Tensor) or (live.shape != saved.shape and live.numel()):
             raise MisfitError(f'it was saved with the shape {tuple(saved.shape)}')
-        if not self._rehearse:
+        if not self.rehearse:
             if live.shape == saved.shape and live.dtype == saved.dtype and live.is_contiguous():
                 live.data.copy_(saved)
             else:
                 live.data = saved
         return live
 
+    def _decode_sparse(self, live: None, indices: Any, values: Any, shape: Any) -> Any:
+        return torch.sparse_coo_tensor(indices, values, shape).coalesce()
+
     def _decode_array(self, live: Any, saved: np.ndarray) -> Any:
         if live is None:
             return saved
         if not isinstance(live, np.ndarray) or live.shape != saved.shape:
             raise MisfitError(f'it was saved with the shape {saved.shape}')
-        if not self._rehearse and live.flags.writeable:
+        if not self.rehearse and live.flags.writeable:
             live[...] = saved
         return live
 
@@ -289,7 +333,7 @@ class Decoder:
             return values
         if type(live) is not type(values) or getattr(live, 'typecode', None) != typecode:
             raise MisfitError('it is no longer the same kind of array')
-        if not self._rehearse:
+        if not self.rehearse:
             live[:] = values
         return live
 
@@ -297,7 +341,7 @@ class Decoder:
         items = self._items(nodes, False)
         if not isinstance(live, queue.Queue):
             raise MisfitError('it is no longer a queue')
-        if not self._rehearse:
+        if not self.rehearse:
             with live.mutex:
                 live.unfinished_tasks += len(items) - len(live.queue)
                 live.queue.clear()
@@ -309,25 +353,28 @@ class Decoder:
         if live is not None and (not isinstance(live, generators.KINDS)
                                  or generators.state_of(live)[0] != kind):
             raise MisfitError('it is no longer the same kind of generator')
-        return live if self._rehearse else generators.with_state(kind, state, live)
+        return live if self.rehearse else generators.with_state(kind, state, live)
 
     def _decode_declared(self, live: Any, state: Any) -> Any:
         state = self.decode(state)
         if not is_declared(live):
             raise MisfitError('it no longer has a state_dict')
-        if not self._rehearse:
+        if not self.rehearse:
             live.load_state_dict(state)
         return live
 
-    def _items(self, nodes: list[Any], paired: bool) -> list[Any]:
+    def _items(self, nodes: Any, paired: bool) -> list[Any]:
+        if isinstance(nodes, dict):
+            return nests.rows(nodes['columns']) if 'columns' in nodes else list(zip(
+                self._items(nodes['keys'], False), self._items(nodes['values'], False)))
         items = list(map(self.decode, nodes))
-        return list(zip(items[::2], items[1::2])) if paired else items
+        return list(zip(items[::2], items[1::2])) if paired else items  # pairs: format 2
 
     def _decode_contents(self, live: Any, paired: bool, nodes: list[Any]) -> Any:
         items = self._items(nodes, paired)
         if not issubclass(type(live), dict if paired else (list, set, collections.deque)):
             raise MisfitError('it is no longer the same kind of container')
-        if not self._rehearse:
+        if not self.rehearse:
             live.clear()
             if paired:
                 for key, item in items:
@@ -346,7 +393,7 @@ class Decoder:
         return kind(dict(items) if issubclass(kind, dict) else items)
 
     def _decode_record(self, live: None, key: str, nodes: list[Any], fields: list[str]) -> Any:
-        kind = _find_class(self._survey, key)
+        kind = _find_class(self.survey, key)
         if getattr(kind, '_fields', None) != tuple(fields):  # it was defined inside a function
             kind = _record_class('Record', fields, rename=True)
         return tuple.__new__(kind, self._items(nodes, False))

@@ -1,10 +1,10 @@
-"""The message hub's scalar histories, at a cost that doesn't grow with the run.
+"""The message hub's scalar histories, at a cost for each step that doesn't grow with the run.
 
-A stock buffer copies all of its values to add one, and all of them go into every checkpoint.
+A stock buffer copies all of its values to add one.
 """
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 from mmengine.logging import HistoryBuffer
@@ -13,8 +13,7 @@ from ...run.events import Listener, Step
 from ...run.protocol import Run
 from . import internals
 
-# Enough for hooks that average over a window of their own.
-_LEAST_KEPT = 2000
+_STOCK_LENGTH = 1_000_000
 # What np.append adds to an array without changing its dtype.
 _FITS = {np.dtype(float): (float, int, bool), np.dtype(int): (int, bool), np.dtype(bool): (bool,)}
 
@@ -58,32 +57,14 @@ class _RoomyBuffer(HistoryBuffer):
 
 
 class FlatHistory(Listener):
-    """Every value stays in memory, for whoever asks; checkpoints get what logging can ask for."""
-
     def __init__(self, runner: Any) -> None:
-        self._runner = runner
         self._hub = runner.message_hub
-
-    def on_start(self, run: Run) -> None:
-        run.patches.wrap(self._hub, 'state_dict', self._short_state_dict)
 
     def on_step_begin(self, run: Run, step: Step) -> None:
         # In place, because hooks may hold on to a buffer. New ones can appear at any time.
         for buffer in self._hub.log_scalars.values():
             if type(buffer) is HistoryBuffer:
                 buffer.__class__ = _RoomyBuffer
-
-    def _short_state_dict(self, stock_state_dict: Callable[[], Any]) -> Any:
-        scalars = self._hub.log_scalars
-        whole = {key: buffer for key, buffer in scalars.items()
-                 if type(buffer) in (HistoryBuffer, _RoomyBuffer)}
-        try:
-            for key, buffer in whole.items():
-                scalars[key] = unpack(pack(buffer, longest_window(self._runner, key)))
-                scalars[key].max_length = buffer.max_length
-            return stock_state_dict()
-        finally:
-            scalars.update(whole)
 
     def on_close(self, run: Run) -> None:
         for buffer in self._hub.log_scalars.values():
@@ -92,25 +73,12 @@ class FlatHistory(Listener):
                 buffer.__class__ = HistoryBuffer
 
 
-def longest_window(runner: Any, key: str | None = None) -> int | None:
-    """How many of the latest values of `key`, or of any, logging can ask for. None is all."""
-    processor = runner.log_processor
-    windows = [processor.window_size, _LEAST_KEPT]
-    for statistic in processor.custom_cfg or ():
-        if key is not None and not key.endswith(statistic['data_src']):
-            continue
-        window = statistic.get('window_size')
-        if window == 'global' or (window is None and statistic.get('method_name') != 'current'):
-            return None
-        windows.append(len(runner.train_dataloader) if window == 'epoch' else window or 0)
-    return max(windows)
-
-
-def pack(history: HistoryBuffer, window: int | None) -> dict[str, Any]:
+def pack(history: HistoryBuffer) -> dict[str, Any]:
     values, counts = history.data
-    first = -window if window else 0
-    return {'values': values[first:], 'counts': counts[first:]}
+    return {'values': values, 'counts': counts, 'max_length': history.max_length}
 
 
 def unpack(saved: Any) -> Any:
-    return HistoryBuffer(saved['values'], saved['counts']) if isinstance(saved, dict) else saved
+    if not isinstance(saved, dict):
+        return saved
+    return HistoryBuffer(saved['values'], saved['counts'], saved.get('max_length', _STOCK_LENGTH))

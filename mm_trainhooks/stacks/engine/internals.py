@@ -1,10 +1,11 @@
 """Every use of a private attribute of MMEngine, with its reason."""
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 from mmengine.optim import OptimWrapperDict
 
+from ...base.patching import Patches
 from ...checkpoints.rank_state import Attributes
 
 
@@ -21,6 +22,16 @@ def load_request(runner: Any) -> tuple[bool, str | None]:
 def mark_resuming(runner: Any) -> None:
     """EMAHook restores its average only when this is set."""
     runner._resume = True
+
+
+def wrap_weight_initialization(patches: Patches, runner: Any, wrapper: Callable[..., None]) -> None:
+    """A patch on the model's own `init_weights` would be copied by hooks that copy the model."""
+    patches.wrap(runner, '_init_model_weights', wrapper)
+
+
+def wrap_publishing(patches: Patches, hook: Any, wrapper: Callable[..., None]) -> None:
+    """`published_keys` chooses among the top keys only, and our stamp is inside `meta`."""
+    patches.wrap(hook, '_publish_model', wrapper)
 
 
 def is_ready_to_train(runner: Any) -> bool:

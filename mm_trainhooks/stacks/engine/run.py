@@ -12,6 +12,8 @@ from mmengine.runner.checkpoint import CheckpointLoader
 from torch.utils.data import DataLoader
 
 from ...base.patching import class_names
+from ...checkpoints import format
+from ...checkpoints.reading import UntrustedCheckpointError
 from ...data.file_backend import FileBackend
 from ...logs.keeper import LogKeeper
 from ...logs.scalars import ScalarLog
@@ -20,7 +22,7 @@ from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
 from ...run.probe import StepProbe
 from ...run.state import Checkpoint
 from .. import cancellable, common
-from ..shared_internals import serving
+from ..shared_internals import serving, wrap_local_loader
 from . import internals, loaders, schedule
 from .file_backend import EngineFileBackend
 from .history import FlatHistory
@@ -32,6 +34,32 @@ from .state import Captured, EngineState, holds_objects, read_checkpoint
 
 _SHARDED = {'FullyShardedDataParallel', 'FSDPModule', 'DeepSpeedEngine', 'MMDeepSpeedEngineWrapper'}
 ATTACHED = '_mm_trainhooks_run'
+
+
+def _initialize_safely(initialize: Callable[[], None]) -> None:
+    undo = common.check_initial_weights(CheckpointLoader, read_checkpoint)
+    try:
+        initialize()
+    finally:
+        undo()
+
+
+def _publish_without_stamp(publish: Callable[..., None], runner: Runner, path: Any) -> None:
+    """A published copy is for others, and holds nothing of this package's."""
+    def load(original: Callable[..., Checkpoint], *args: Any, **kwargs: Any) -> Checkpoint:
+        try:
+            checkpoint = read_checkpoint(str(path))
+        except UntrustedCheckpointError:  # the stack has pickled some object in this very run
+            checkpoint = original(*args, **kwargs)
+        checkpoint.pop(format.KEY, None)
+        checkpoint.get('meta', {}).pop(format.KEY, None)
+        return checkpoint
+
+    undo = wrap_local_loader(CheckpointLoader, load)
+    try:
+        publish(runner, path)
+    finally:
+        undo()
 
 
 class EngineRun(Driver):
@@ -52,6 +80,7 @@ class EngineRun(Driver):
         self._check_support()
         self.state = EngineState(self)
         self.listen(FlatHistory(runner))
+        self.listen(common.PruningGuard())
         self._wrappers = internals.wrappers(runner.optim_wrapper)
         self._config_text: str | None = None
         self._loaded = self._iter_hidden = False
@@ -65,6 +94,10 @@ class EngineRun(Driver):
         if self.by_epoch:
             self.patches.wrap(loop, 'run_iter', self._run_iter)
         self.patches.wrap(runner, 'save_checkpoint', self._stock_save)
+        internals.wrap_weight_initialization(self.patches, runner, _initialize_safely)
+        for hook in self.hooks:
+            if isinstance(hook, CheckpointHook):
+                internals.wrap_publishing(self.patches, hook, _publish_without_stamp)
 
     def _check_support(self) -> None:
         if not isinstance(self.loop, (EpochBasedTrainLoop, IterBasedTrainLoop)):
@@ -79,7 +112,7 @@ class EngineRun(Driver):
         # CheckpointHook calls this on every rank, but only rank 0 would join ZeRO's collective.
         if self.ranks.is_main or not any('ZeroRedundancyOptimizer' in class_names(each)
                                          for each in self.optimizers):
-            with common.writing_atomically(self.runner):
+            with common.writing_safely(self):
                 original(*args, **kwargs)
         elif kwargs.get('save_optimizer') and not self.state.collecting:
             self.runner.optim_wrapper.state_dict()

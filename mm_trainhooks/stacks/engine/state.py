@@ -170,8 +170,8 @@ class EngineState(StackState):
         info = {key: value for key, value in hub.runtime_info.items()
                 if kept.get(key) and key not in _LAUNCH_INFO}
         common.relocate_paths(info, None)
-        scalars = {key: history.pack(buffer, history.longest_window(self._runner, key))
-                   for key, buffer in hub.log_scalars.items() if kept.get(key)}
+        scalars = {key: history.pack(buffer) for key, buffer in hub.log_scalars.items()
+                   if kept.get(key)}
         return {'log_scalars': scalars, 'runtime_info': info,
                 'resumed_keys': dict.fromkeys((*scalars, *info), True)}
 
@@ -245,8 +245,9 @@ class EngineState(StackState):
         configured = common.hyperparameters(self._param_groups())
         self._prepare_hub(checkpoint)
         common.drop_config(checkpoint)
-        # A copy, because loading pops keys and keeps tensors, and `restore_again` needs them.
+        # A copy, because loading pops keys and keeps tensors, and `restore_optimizers` needs them.
         served = {**checkpoint, 'optimizer': map_tensors(checkpoint['optimizer'], torch.clone)}
+        served['meta'] = {**checkpoint['meta'], 'seed': runner.seed}  # `prepare` has chosen it
         if schedulers and not new_schedule:
             served['param_schedulers'] = live.filled(checkpoint['param_schedulers'],
                                                      self._scheduler_states)
@@ -285,16 +286,23 @@ class EngineState(StackState):
         hub.update(log_scalars=scalars, runtime_info=info,
                    resumed_keys=dict.fromkeys((*scalars, *info), True))
 
-    def restore_again(self, checkpoint: Checkpoint, optimizer: bool) -> None:
+    def live_weights(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """EMAHook saves its average in their place."""
+        live_ones = checkpoint.get('ema_state_dict', {})
+        return {**checkpoint['state_dict'], **{
+            key[len('module.'):]: live_ones[key] for key in live_ones if key.startswith('module.')}}
+
+    def restore_weights(self, checkpoint: Checkpoint) -> None:
         # If EMAHook is there, it has by now swapped the live weights into `state_dict`.
         model = self._run.model
         load_state_dict(model, for_stock_loader(model, checkpoint['state_dict']))
-        if optimizer:
-            self._runner.optim_wrapper.load_state_dict(
-                map_tensors(checkpoint['optimizer'], torch.clone))
-            for scheduler, state in zip(schedule.flatten(self._runner.param_schedulers),
-                                        schedule.flatten(checkpoint.get('param_schedulers'))):
-                scheduler.load_state_dict(live.filled(copy.deepcopy(state), scheduler.state_dict))
+
+    def restore_optimizers(self, checkpoint: Checkpoint) -> None:
+        self._runner.optim_wrapper.load_state_dict(
+            map_tensors(checkpoint['optimizer'], torch.clone))
+        for scheduler, state in zip(schedule.flatten(self._runner.param_schedulers),
+                                    schedule.flatten(checkpoint.get('param_schedulers'))):
+            scheduler.load_state_dict(live.filled(copy.deepcopy(state), scheduler.state_dict))
 
 
 def _runtime_info(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -63,6 +63,7 @@ class LegacyRun(Driver):
         self._calls_to_skip: list[str] = []
         self._over = False
         self.state = LegacyState(self, launch, self.evaluators)
+        self.listen(common.PruningGuard())
         self._stock_call_hook = runner.call_hook
         self.patches.set(runner, 'call_hook', self._call_hook)
         self.patches.wrap(runner, 'train', self._train)
@@ -346,7 +347,7 @@ class LegacyRun(Driver):
         if not stamped:
             runner.meta.pop(format.KEY, None)
         try:
-            with self.state.stock_save_lock, common.writing_atomically(runner):
+            with self.state.stock_save_lock, common.writing_safely(self):
                 return stock_save(*args, **kwargs)
         finally:
             runner.meta = before

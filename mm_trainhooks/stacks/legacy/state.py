@@ -35,6 +35,7 @@ def read_checkpoint(path: str, verify: bool = True) -> Checkpoint:
 class LegacyState(StackState):
     meta_is_json = True
     stock_saves_are_whole = False  # EMA and evaluation hooks come after CheckpointHook
+    resumes_before_hooks = True
     config_key = 'config'
     schedule_keys = ('optimizer', 'lr_config', 'momentum_config', 'runner', 'total_epochs')
 
@@ -53,7 +54,8 @@ class LegacyState(StackState):
                                  run.work_dir)
         self.requested = launch.resume_from is not None, launch.resume_from
         self.stock_folders = common.by_folder(run.work_dir, [
-            (folder, hook.args.get('filename_tmpl', '')) for hook, folder in self._stock_hooks])
+            *((folder, hook.args.get('filename_tmpl', '')) for hook, folder in self._stock_hooks),
+            (self._best_folder, '')])
 
     def note_latest(self, path: Path) -> None:
         """`latest.pth` is the stock hook's, since stock `resume` needs files from between epochs.
@@ -148,7 +150,8 @@ class LegacyState(StackState):
                 new_schedule: bool) -> bool:
         groups = [group for optimizer in self._run.optimizers for group in optimizer.param_groups]
         configured = common.hyperparameters(groups)
-        self.restore_again(checkpoint, optimizer=True)
+        self.restore_weights(checkpoint)
+        self.restore_optimizers(checkpoint)
         if new_schedule:  # the updater hooks compute everything else from the counters
             common.set_hyperparameters([group for optimizer in self._run.optimizers
                                         for group in optimizer.param_groups], configured)
@@ -157,10 +160,12 @@ class LegacyState(StackState):
             hook.initial_flag = False  # with `start` set, it would evaluate again at once
         return new_schedule
 
-    def restore_again(self, checkpoint: Checkpoint, optimizer: bool) -> None:
+    def restore_weights(self, checkpoint: Checkpoint) -> None:
         model = self._run.model
         parts.load_state_dict(model, for_stock_loader(model, checkpoint['state_dict']),
                               logger=self._run.logger)
-        for name, each in self._optimizers().items() if optimizer else ():
+
+    def restore_optimizers(self, checkpoint: Checkpoint) -> None:
+        for name, each in self._optimizers().items():
             saved = checkpoint['optimizer'] if name is None else checkpoint['optimizer'][name]
             each.load_state_dict(map_tensors(saved, torch.clone))  # or it would keep the tensors

@@ -1,0 +1,116 @@
+"""Finds what the user has edited since a checkpoint, and which saved values follow from that."""
+from __future__ import annotations
+
+from typing import Any, Iterable, Mapping, NamedTuple
+
+from ...base.bytecode import own_code
+from ...base.contents import digest, leaves
+from ...run.protocol import Run
+from .launch_values import is_time
+from .observer import SET_UP, SWITCH, Call, Observer, Trace, foreign_hooks
+from .survey import Array, Slot, kinds_in, marks_in
+
+_LENGTHS = {'max_epochs', 'max_iters', '_max_epochs', '_max_iters'}
+
+
+class Edits(NamedTuple):
+    """How this launch differs from the one that saved."""
+
+    config: bool = False  # anything in it that can change the weights
+    inputs: bool = False  # the config of the model or of its data
+    schedule: bool = False
+    length: bool = False  # of the run
+    seed: bool = False  # under which the model was built
+    sizes: bool = False  # a part of `inputs` on which shapes may depend
+    old_batch_size: int | None = None  # if this rank now gets other batches
+
+    def may_reshape(self, change: Any, value: Any, live: Any) -> bool:
+        """Whether `value` has a shape that this launch may not give it."""
+        if change[0] == 'moved' or value is live or not (
+                self.sizes or self.old_batch_size is not None):
+            return False
+        shapes = {tuple(leaf.shape) for _, leaf in leaves(live) if hasattr(leaf, 'shape')}
+        return (type(value) is list and len(value) == self.old_batch_size) or any(
+            getattr(leaf, 'ndim', 0) and tuple(leaf.shape) not in shapes
+            for _, leaf in leaves(value))
+
+
+class Judge:
+    def __init__(self, run: Run, observer: Observer) -> None:
+        self._run, self._observer = run, observer
+        self._settings: dict[str, tuple[str, str]] = {}
+        self._shapes: set[tuple[int, ...]] = set()
+
+    def owner(self, path: str) -> str:
+        """The layer, the hook or the runner to which an object belongs."""
+        lineage = self._observer.holder(path).lineage
+        return next((each for each in lineage if each.in_model), lineage[-1]).path
+
+    def is_like_weights(self, mark: Any) -> bool:
+        self._shapes = self._shapes or {
+            tuple(each.shape) for each in self._observer.state.model_tensors().values()}
+        shapes = {each.shape for each in marks_in(mark) if type(each) is Array}
+        return bool(shapes) and shapes <= self._shapes
+
+    def _owners(self, path: str) -> list[str]:
+        """What is on the runner or in the data, a hook has put there from its own settings."""
+        owner = self.owner(path)
+        return list(foreign_hooks(self._run)) if owner in (*self._run.drivers, 'data') else [owner]
+
+    def settings(self, slots: Iterable[Slot], calls: list[Call]) -> dict[str, tuple[str, str]]:
+        paths = {*(owner for path, _ in slots for owner in self._owners(path)),
+                 *(call.hook for call in calls if call.hook)}
+        return {path: self._digests(path) for path in sorted(paths)}
+
+    def _digests(self, path: str) -> tuple[str, str]:
+        """Of the plain values that an owner was built with, and of its tensors."""
+        observer, survey = self._observer, self._observer.survey_of(path)
+        if path not in self._settings and survey is not None:
+            code = own_code(survey.holders[path].kind)
+            marks = list(survey.with_contents(tuple(
+                mark for name, mark in survey.starts[path].items()
+                if (path, name) not in observer.made)))
+            self._settings[path] = digest(ascii([
+                mark for mark in marks if type(mark) in (bool, int, float, str) and (
+                    observer.launch.is_literal(mark, code) if type(mark) is str
+                    else not is_time(mark, code))])), digest([
+                        mark.checksum for mark in marks if type(mark) is Array])
+        return self._settings.get(path, ('', ''))
+
+    def _edited(self, paths: Iterable[str], saved: Mapping[str, Any], edits: Edits) -> bool:
+        count = 1 if edits.seed else 2  # under another seed, tensors differ by chance
+        return any(path in saved and tuple(saved[path][:count]) != self._digests(path)[:count]
+                   for path in paths)
+
+    def heeds_start(self, slot: Slot, trace: Trace, saved: Mapping[str, Any], edits: Edits) -> bool:
+        """Whether another start is an edit. One that follows from weights or chance need not be."""
+        kinds = kinds_in(trace.start)
+        made = trace.made or self._observer.made.get(slot)
+        if not (made or 'generator' in kinds or (edits.seed and kinds & {Array, float, 'nest'})):
+            return True
+        if made == SET_UP and not trace.changes and type(trace.start) in (int, float):
+            return True  # a lone number is a setting more often than a measure of the weights
+        return self._edited(self._owners(slot[0]), saved, edits) or (
+            made == SWITCH and edits.config) or (
+            not self.is_like_weights(trace.start)
+            and (edits.inputs or (edits.schedule and Array not in kinds)))
+
+    def stale(self, traces: dict[Slot, Trace], calls: list[Call], saved: Mapping[str, Any],
+              edits: Edits) -> dict[Slot, str]:
+        """What was decided once from settings that have been edited since, with the reason."""
+        stale = {}
+        for call in calls:
+            hook = foreign_hooks(self._run).get(call.hook or '')
+            edited = self._edited([call.hook or ''], saved, edits)
+            if call.trained:
+                continue  # the weights have come back with its work in them
+            if edited or (edits.length and _LENGTHS & own_code(type(hook)).names):
+                stale.update(dict.fromkeys(call.flags, 'starts afresh, so that its hook decides '
+                                                       'anew under the edited config'))
+            for slot in call.born:
+                trace = traces.get(slot)
+                if trace and trace.first_step and trace.changes == 1 and (
+                        edited or self._edited(self._owners(slot[0]), saved, edits)
+                        or (edits.schedule and trace.is_number)):
+                    stale[slot] = 'is made anew, because what it was made from has been edited'
+        return stale

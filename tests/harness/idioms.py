@@ -1,0 +1,229 @@
+"""Ordinary hooks and nets that resume right without this package, and so must with it."""
+import copy
+import json
+import os
+import shutil
+import tempfile
+import time
+
+import numpy as np
+import torch
+
+from . import toy
+from .composed import clipping
+from .options import STACK
+from .stateful import Hook, hook, net_of
+
+
+def setting(name, default):
+    """As if it came from the config, or the code were edited."""
+    return json.loads(os.environ.get(name, json.dumps(default)))
+
+
+class Options:
+    def __init__(self, **values):
+        self.values = values
+
+    def __getattr__(self, name):
+        return self.__dict__['values'][name]
+
+
+class OddObjects(toy.Net):
+    def __init__(self):
+        super().__init__()
+        self.options = Options(scale=1.0)
+        self.fixed = torch.eye(4, dtype=torch.float64).to_sparse()
+        self.graph = torch.eye(4).to_sparse()
+
+    def forward(self, x, y):
+        self.fixed, self.graph = self.fixed.to(x), self.graph * 0.9
+        self.late = Options(scale=float(x.mean()))
+        return super().forward(torch.sparse.mm(self.fixed, torch.sparse.mm(self.graph, x)), y)
+
+
+class Edited(toy.Net):
+    """Training moves a tensor, ramps one key of a dict, and makes a prior from a setting."""
+
+    def __init__(self):
+        super().__init__()
+        self.class_weight = torch.from_numpy(np.array(setting('CLASS_WEIGHT', [1.0, 2.0, 3.0])))
+        self.shares = setting('SHARES', {'main': 1.0, 'ramp': 0.0})
+        self.threshold = setting('THRESHOLD', 1.0)
+        self.head.bias_values, self.head.prior = setting('PRIOR', [1.0, 2.0]), None
+        self.memory = None
+
+    def forward(self, x, y):
+        self.class_weight = self.class_weight.to(x)
+        self.shares['ramp'] += 1
+        self.threshold /= 2
+        if self.head.prior is None:
+            self.head.prior = x.new_tensor(self.head.bias_values)
+        self.memory = torch.ones(2) + (0 if self.memory is None else self.memory)
+        toy.record('used', class_weight=self.class_weight.tolist(), shares=self.shares,
+                   threshold=self.threshold, prior=self.head.prior.tolist(),
+                   memory=float(self.memory[0]))
+        return super().forward(x, y)
+
+
+class DrawsItsBank(toy.Net):
+    def __init__(self):
+        super().__init__()
+        self.bank = torch.randn(8)
+
+    def forward(self, x, y):
+        self.bank = 0.9 * self.bank + 0.1 * x.mean(0)
+        toy.record('bank', value=self.bank.tolist())
+        return super().forward(x + self.bank, y)
+
+
+@hook
+class Anneals(Hook):
+    total = None
+
+    def before_train_iter(self, runner, **_):
+        if self.total is None:
+            self.total = runner.max_iters
+        toy.record('progress', value=(runner.iter + 1) / self.total)
+
+
+@hook
+class SecondStage(Hook):
+    def __init__(self, what):
+        self.what, self.done = what, False
+
+    def before_train_iter(self, runner, **_):
+        if runner.iter >= 4 and not self.done:
+            getattr(self, self.what)(runner)
+            self.done = True
+
+    def clipping(self, runner):
+        clipping(runner)['max_norm'] *= 0.1
+
+    def average(self, runner):
+        ema = next(each for each in runner.hooks if type(each).__name__ == 'EMAHook')
+        getattr(ema, 'ema_model', ema).momentum = 0.5
+
+    def accumulation(self, runner):
+        runner.optim_wrapper._accumulative_counts = 2
+
+
+@hook
+class ZeroesTheHeadOnce(Hook):
+    done = False
+
+    def before_train_iter(self, runner, **_):
+        if not self.done:
+            torch.nn.init.zeros_(net_of(runner).head.weight)
+            self.done = True
+
+
+@hook
+class PullsToTheStart(Hook):
+    def before_train(self, runner):
+        self.start = [each.detach().clone() for each in runner.model.parameters()]
+
+    if STACK == 'legacy':
+        before_run = before_train
+
+    def after_train_iter(self, runner, **_):
+        for parameter, start in zip(runner.model.parameters(), self.start):
+            parameter.data.lerp_(start, 0.1)
+
+
+@hook
+class CopiesTheModel(Hook):
+    def before_run(self, runner):
+        runner.average = copy.deepcopy(runner.model)
+        toy.record('copy', weights=toy.digest(runner.average.state_dict().values()))
+
+
+@hook
+class OfItsLaunch(Hook):
+    """Each value but `steps` is of one process, on one node."""
+
+    def __init__(self):
+        self.began = self.ticks = self.pid = self.folder = None
+        self.files, self.steps = [], 0
+
+    def after_train_iter(self, runner, **_):
+        if self.began is None:
+            self.began = time.time()
+        if self.ticks is None:
+            self.ticks = time.monotonic()
+        if self.pid is None:
+            self.pid = os.getpid()
+        if self.folder is None:
+            self.folder = tempfile.mkdtemp(dir=os.environ['NODE'])
+        self.steps += 1
+        self.files.append((self.steps, f'{runner.work_dir}/weights{self.steps}'))
+        shutil.copy(__file__, f'{self.folder}/last')
+        shutil.copy(__file__, self.files[-1][1])
+        if len(self.files) > 2:
+            os.remove(self.files.pop(0)[1])
+        toy.record('launch', began=self.began, ticks=self.ticks, own=self.pid == os.getpid(),
+                   steps=self.steps)
+
+
+@hook
+class TimesItself(Hook):
+    """Its count is all that tells it to read the clock."""
+
+    steps = 0
+
+    def after_train_iter(self, runner, **_):
+        if self.steps == 0:
+            self.began = time.time()
+        self.steps += 1
+        assert time.time() >= self.began
+
+
+@hook
+class Notifies(Hook):
+    def __init__(self):
+        self.headers, self.phase = None, 'first'
+        self.session = {'key': os.environ['FIRST_KEY'], 'calls': 0}
+        self.client = None
+
+    def after_train_iter(self, runner, **_):
+        if self.headers is None:
+            self.headers = {'Authorization': 'Bearer ' + os.environ['SECOND_KEY']}
+        if self.client is None:
+            with open(os.environ['KEY_FILE']) as file:
+                self.client = {'token': file.read(), 'calls': 0}
+        self.client['calls'] += 1
+        self.session['calls'] += 1
+        if runner.iter == 2:
+            self.phase = 'second'
+        toy.record('keys', used=[self.session['key'], self.headers['Authorization'],
+                                 self.client['token']], calls=self.session['calls'],
+                   phase=self.phase)
+
+
+@hook
+class KeepsEveryLoss(Hook):
+    def __init__(self):
+        self.tensors, self.rows = [], []
+
+    def after_train_iter(self, runner, **_):
+        if runner.iter == 0:
+            self.tensors += list(torch.rand(5000).unbind())
+            self.rows += [{'iter': number, 'loss': (number / 7, 'a')} for number in range(5000)]
+        toy.record('losses', digest=toy.digest(self.tensors), rows=repr(self.rows[::999]))
+
+
+@hook
+class KeepsPredictions(Hook):
+    """As mmdet 2's EvalHook does, and a history of scores, which is state."""
+
+    def __init__(self):
+        self.latest_results, self.validations = None, []
+
+    def before_run(self, runner):
+        score = net_of(runner).score
+
+        def keep(x, y):
+            self.latest_results = [{'boxes': torch.rand(3000, 9)} for _ in range(4)]
+            self.validations = [*self.validations[:-1], runner.iter]
+            return score(x, y)
+
+        net_of(runner).score = keep
