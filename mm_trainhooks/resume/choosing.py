@@ -192,16 +192,15 @@ class Chooser:
         return choice
 
     def _began_with(self, line: Line, key: str, digest: str | None) -> bool:
-        if line.weights_path is not None:
-            return key == line.weights_path or bool(digest and digest == line.weights_digest)
-        # The stacks and earlier releases have it only in the config, until a `--resume` drops it.
         entries = self._catalog.along(line)
+        # The stacks and earlier releases have it only in the config, until a `--resume` drops it.
         config = config_diff.flatten(_config_of(entries[0].meta)) if entries else {}
-        old = config.get('load_from', '').strip('\'"')
-        if line.start_fingerprint or (old and config.get('resume') != 'True' and (
-                key == self._key(old) or digest and digest == _digest_of_file(Path(old)))):
+        old = '' if config.get('resume') == 'True' else config.get('load_from', '').strip('\'"')
+        if key in (line.weights_path, old and self._key(old)) or (
+                digest and digest == (line.weights_digest or _digest_of_file(Path(old)))):
             return True
-        if old and config.get('resume') != 'True' and (old == 'None' or os.path.exists(old)):
+        if line.weights_path is not None or (not line.start_fingerprint and (
+                old == 'None' or os.path.exists(old))):
             return False
         return not any(entry.path == self._work_dir / key for entry in entries[:1])
 
@@ -251,7 +250,7 @@ class Chooser:
         new_line = bool(edited) or not self._is_tip(line, fingerprint)
         if new_line:
             line = self._catalog.next_line()
-            if stamp and any(entry.fingerprint == fingerprint for entry in self._catalog.entries):
+            if stamp:
                 line.weights_path, line.weights_digest = (stamp.line.weights_path,
                                                           stamp.line.weights_digest)
         reason = 'it was asked for' + (
