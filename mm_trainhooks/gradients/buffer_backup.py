@@ -1,6 +1,7 @@
 """Undoes what a forward pass did to a model's buffers."""
 from __future__ import annotations
 
+import contextlib
 import operator
 from typing import Any, Iterator
 
@@ -11,7 +12,14 @@ from ..base.torch_internals import all_buffers
 _STATISTICS = ('running_mean', 'running_var')
 
 
-def _flat(tensors: list[torch.Tensor]) -> torch.Tensor:
+def _are_flat(tensors: list[torch.Tensor]) -> bool:
+    return all(each.dim() == 1 and each.device == tensors[0].device for each in tensors)
+
+
+def _joined(tensors: list[torch.Tensor], are_flat: bool) -> torch.Tensor:
+    if are_flat:
+        with contextlib.suppress(RuntimeError):  # one has been reshaped or moved in place
+            return torch.cat(tensors)
     device = tensors[0].device
     return torch.cat([each if each.dim() == 1 and each.device == device
                       else each.flatten().to(device) for each in tensors])
@@ -29,6 +37,7 @@ class BufferBackup:
         self._copied: list[torch.Tensor] = []
         self._names: list[str] = []  # of those
         self._statistics: list[torch.Tensor] = []  # those among them that normalise
+        self._flat = False, False  # whether those two lists can be joined as they are
         self._any_lazy = False
         self._values: torch.Tensor | None = None
 
@@ -38,7 +47,7 @@ class BufferBackup:
         if self._any_lazy or not self._held or not all(map(operator.is_, held, self._held)):
             self._choose(held)
         if self._copied:
-            self._values = _flat(self._copied)
+            self._values = _joined(self._copied, self._flat[0])
 
     def _choose(self, held: list[torch.Tensor | None]) -> None:
         is_lazy: Any = torch.nn.parameter.is_lazy
@@ -48,6 +57,7 @@ class BufferBackup:
         self._held, self._any_lazy = held, any(map(is_lazy, held))
         self._names, self._copied = list(named), list(named.values())
         self._statistics = [each for path, each in named.items() if path.endswith(_STATISTICS)]
+        self._flat = _are_flat(self._copied), _are_flat(self._statistics)
 
     def _saved(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
         if self._copied and self._values is not None:
@@ -68,10 +78,7 @@ class BufferBackup:
         """Returns a number that is finite if all running statistics are, left on its device."""
         if not self._statistics:
             return None
-        try:
-            return torch.cat(self._statistics).sum(dtype=torch.float32)
-        except RuntimeError:  # they differ in shape or in device
-            return _flat(self._statistics).sum(dtype=torch.float32)
+        return _joined(self._statistics, self._flat[1]).sum(dtype=torch.float32)
 
     @torch.no_grad()
     def spoilt(self, only_statistics: bool) -> list[str]:

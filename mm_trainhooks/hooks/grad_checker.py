@@ -13,7 +13,7 @@ from ..logs.scalars import ScalarLog
 from ..run.events import Listener, Step
 from ..run.probe import StepProbe
 from ..run.protocol import Run
-from ..stopping.failures import fatal_samples
+from ..stopping.failures import is_dead_worker
 
 
 class GradChecker(Listener):
@@ -61,7 +61,7 @@ class GradChecker(Listener):
         if isinstance(error, GradientError):
             run.logger.error('GradChecker: %s', error)  # a traceback never reaches the log file
         elif (isinstance(error, Exception) and run.step is not None and run.phase != 'validation'
-              and not fatal_samples(run, error)):
+              and not is_dead_worker(error)):
             run.logger.error('GradChecker: %s in the phase %r on rank %d. Samples: %s.',
                              type(error).__name__, run.phase, run.ranks.rank,
                              name_samples(run.step))

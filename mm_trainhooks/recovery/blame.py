@@ -11,6 +11,7 @@ from ..run import UnsupportedError
 from ..run.events import Listener
 from ..run.probe import PARTS
 from ..run.protocol import Run
+from ..stopping.failures import is_dead_worker
 
 _STACKS = ('mmengine.', 'mmcv.')
 
@@ -48,7 +49,7 @@ def raising_hook(run: Run, error: BaseException) -> Any:
 
 def arose_in_step(run: Run, error: BaseException) -> bool:
     if (not isinstance(error, Exception) or isinstance(error, (GradientError, UnsupportedError))
-            or run.step is None):
+            or run.step is None or is_dead_worker(error)):
         return False
     return run.phase in ('step', *PARTS) or (run.phase == 'hooks' and (
         raising_hook(run, error) is not None or any(each is run.model for each in _owners(error))))

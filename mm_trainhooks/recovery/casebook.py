@@ -16,8 +16,8 @@ from ..base import files, shapes, side_files
 from .ledger import Incident, parse
 
 NAME = '.mm_trainhooks.suspects'
-# A guilty place may take one launch less than this to convict.
-MOST_IDLE_LAUNCHES = 5
+# In a row, with no save. An error may take four to convict, and a kill may come between them.
+MOST_IDLE_LAUNCHES = 6
 _PROOF = 12
 _FORMAT = 1
 _SHAPE = {'format': range(_FORMAT, _FORMAT + 1), 'id': str, 'saved': bool,

@@ -23,13 +23,15 @@ def is_lost_peer(run: Run, error: BaseException) -> bool:
         or _TRANSPORTS.search(str(error)))
 
 
-def fatal_samples(run: Run, error: BaseException) -> list[Loading]:
-    """Returns the samples over which loader workers died.
+def is_dead_worker(error: BaseException) -> bool:
+    """torch raises that in whatever the trainer is doing, mostly in an earlier batch's step."""
+    return isinstance(error, RuntimeError) and str(error).startswith('DataLoader worker (pid')
 
-    torch raises that in whatever the trainer is doing, which is mostly an earlier batch's step.
-    """
+
+def fatal_samples(run: Run, error: BaseException) -> list[Loading]:
+    """Returns the samples over which loader workers died, if that is what `error` says."""
     notes = run.batches.notes
-    return notes.of_dead_workers() if notes and isinstance(error, Exception) else []
+    return notes.of_dead_workers() if notes and is_dead_worker(error) else []
 
 
 def _describe(run: Run, error: BaseException) -> str:

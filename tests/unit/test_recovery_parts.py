@@ -166,7 +166,7 @@ def test_a_checkpoint_that_left_out_restored_iterations_is_outdated():
 
 @pytest.mark.parametrize('witnessed, after_training, launches', [
     (True, [True] * 9, 2), (False, [True] * 9, 3), (True, [True] + [False] * 8, 3),
-    (True, [False] * 9, 4), (False, [True] + [False] * 8, MOST_IDLE_LAUNCHES)])
+    (True, [False] * 9, 4), (False, [True] + [False] * 8, 5)])
 def test_how_many_failures_convict_a_step(tmp_path, witnessed, after_training, launches):
     guilty = []
     for trained in after_training:
@@ -174,7 +174,7 @@ def test_how_many_failures_convict_a_step(tmp_path, witnessed, after_training, l
         suspect = casebook.add(Failure(Incident('step', [(7, 7)]), witnessed, trained))
         guilty.append(suspect.is_guilty)
         casebook.write(tmp_path)
-    assert guilty.index(True) + 1 == launches
+    assert guilty.index(True) + 1 == launches < MOST_IDLE_LAUNCHES
 
 
 @pytest.mark.parametrize('max_samples, size, most', [(None, 32, 5), (None, 1000, 50),
