@@ -73,7 +73,6 @@ class BufferBackup:
             if not torch.equal(buffer, before):
                 buffer.data.copy_(before)  # another optimizer's graph may still hold it
 
-    @torch.no_grad()
     def sum_of_statistics(self) -> torch.Tensor | None:
         """Returns a number that is finite if all running statistics are, left on its device."""
         if not self._statistics:

@@ -34,6 +34,7 @@ def _stack(scalars: list[torch.Tensor]) -> torch.Tensor:
         return torch.stack([scalar.to(scalars[0].device) for scalar in scalars])
 
 
+@torch.no_grad()
 def read(optimizer: Optimizer, losses: Sequence[Any], scaler: Any, ranks: Ranks | None = None,
          doubted: bool = False, earlier_losses: Sequence[float] = (),
          extra: torch.Tensor | None = None) -> Reading:
@@ -48,10 +49,9 @@ def read(optimizer: Optimizer, losses: Sequence[Any], scaler: Any, ranks: Ranks 
             gradient = parameter.grad
             if gradient is not None:
                 parameters.append(parameter)
-                gradients.append(_values(gradient).detach() if gradient.is_sparse
-                                 or gradient.requires_grad else gradient)
+                gradients.append(_values(gradient) if gradient.is_sparse else gradient)
     scalars = torch_internals.norms(gradients)
-    scalars += [loss.detach().sum() if loss.dim() else loss.detach()
+    scalars += [loss.sum() if loss.dim() else loss
                 for loss in losses if isinstance(loss, torch.Tensor)]
     count, end = len(parameters), len(scalars)
     device = (scalars or optimizer.param_groups[0]['params'])[0].device

@@ -245,9 +245,8 @@ class Recoverer(Referee, Listener):
     def wants_drop(self, optimizer: Optimizer) -> bool:
         step = self._run.step
         assert step is not None
-        name = self._name(optimizer)
         listed = [each for each in self._ledger.at(step.position.iter + 1, 'update')
-                  if name is None or each.source in (None, name)]
+                  if each.source is None or self._name(optimizer) in (None, each.source)]
         if listed and not step.passed_over:
             self._run.say(f'RecoveryHook drops this update: {listed[0]}')
             self._progress.note_failure(step.position.iter + 1)

@@ -172,7 +172,7 @@ class SampleMender:
                 if each.rank in (None, self._run.ranks.rank) for index in each.samples}
 
     def _withholds(self, iteration: int, indices: list[Any]) -> bool:
-        refused = self._refused(iteration)
+        refused = self._refused(iteration) if self._ledger.found else set()
         return bool(refused) and not refused.isdisjoint(map(_name, indices))
 
     def filter(self, source: Iterator[Fetched]) -> Iterator[Fetched]:
