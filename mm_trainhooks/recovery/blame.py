@@ -6,7 +6,6 @@ import traceback
 from typing import Any
 
 from ..base.patching import class_names
-from ..gradients.use import GradientError
 from ..run import UnsupportedError
 from ..run.events import Listener
 from ..run.probe import PARTS
@@ -48,8 +47,9 @@ def raising_hook(run: Run, error: BaseException) -> Any:
 
 
 def arose_in_step(run: Run, error: BaseException) -> bool:
-    if (not isinstance(error, Exception) or isinstance(error, (GradientError, UnsupportedError))
-            or run.step is None or is_dead_worker(error)):
+    if run.step is None or isinstance(error, UnsupportedError) or is_dead_worker(error):
         return False
+    if not isinstance(error, Exception):  # some losses call `sys.exit(1)` on a bad value
+        return isinstance(error, SystemExit) and bool(error.code) and run.phase in ('step', *PARTS)
     return run.phase in ('step', *PARTS) or (run.phase == 'hooks' and (
         raising_hook(run, error) is not None or any(each is run.model for each in _owners(error))))

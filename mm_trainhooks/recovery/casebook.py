@@ -63,7 +63,7 @@ class Casebook:
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])  # of the work dir
     saved: bool = False  # the run has had a checkpoint
     suspects: list[Suspect] = field(default_factory=list)
-    # Entries since which no update has succeeded, so that the machine may yet be to blame. Each
+    # Entries since which no step has been trained, so that the machine may yet be to blame. Each
     # has its kind, its first iteration, and whether it ever failed after training.
     on_trial: list[tuple[str, int, bool]] = field(default_factory=list)
 

@@ -68,11 +68,11 @@ class Inquiry(Listener):
             self.casebook.saved = True
             self._write()
 
-    def note_update(self, step: Step) -> None:
+    def note_trained(self, step: Step) -> None:
         self._sizes.note(step.batch)
         if not self.trained:
             self.trained, self.casebook.on_trial = True, []
-            self._trail.note_update()
+            self._trail.note_trained()
 
     def guilty(self, kind: str, iteration: int | None,
                is_known: Callable[[Incident], bool]) -> list[Suspect]:

@@ -237,8 +237,14 @@ class Ledger:
 
     def follow(self, found: list[Incident]) -> None:
         """Every rank must be given the same."""
-        self.found = found
         self._latest = _text(found)
+        self._index(found)
+
+    def follow_also(self, incident: Incident) -> None:
+        self._index([*self.found, incident])
+
+    def _index(self, found: list[Incident]) -> None:
+        self.found = found
         # Asked in every step, while a bad sample adds an iteration in every epoch.
         self._single = {first for each in found for first, last in each.iterations if first == last}
         self._ranges = [span for each in found for span in each.iterations if span[0] < span[1]]

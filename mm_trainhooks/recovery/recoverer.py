@@ -87,6 +87,10 @@ class Recoverer(Referee, Listener):
 
     def _follow(self, incidents: list[Incident]) -> None:
         self._ledger.follow(incidents)
+        self._tell_rewind()
+
+    def _tell_rewind(self) -> None:
+        incidents = self._ledger.found
         self._rewind.passed_over = [span for each in ledger.in_force(incidents, *_LEFT_OUT)
                                     for span in each.iterations]
         self._rewind.restored = [span for each in incidents if each.action == ledger.ACCEPTED
@@ -140,7 +144,8 @@ class Recoverer(Referee, Listener):
             return incident
 
         # Not the file's whole content: a person's edits wait for the next launch.
-        self._follow([*self._ledger.found, self._run.ranks.decide(decide)])
+        self._ledger.follow_also(self._run.ranks.decide(decide))
+        self._tell_rewind()
         self._supervisor.note_incident(str(incident).partition(':')[0])
 
     def _lift_unproven(self, incidents: list[Incident]) -> None:
@@ -262,12 +267,13 @@ class Recoverer(Referee, Listener):
             if self._progress.pending > 1 and not run.gradients_pending:
                 for optimizer in run.optimizers:
                     optimizer.zero_grad()  # the rest of the accumulation, never to be reduced
+        else:
+            self.inquiry.note_trained(step)
         if self._allowed:
             self._after_update(run, step)
 
     def _after_update(self, run: Run, step: Step) -> None:
         self._progress.updated, self._progress.failures = True, 0  # only now: a hook may raise
-        self.inquiry.note_update(step)
         if self._save_soon:
             self._save_soon = False
             self._supervisor.agreed |= Request.SAVE

@@ -12,6 +12,7 @@ import mmap
 import os
 import re
 import shutil
+import signal
 import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,13 +30,20 @@ from .ledger import Incident, parse
 
 _PREFIX = '.mm_trainhooks.trail.'
 _ACCOUNT = 'failure.json'
-# The iteration, the place in it, how the rank ended, whether it has updated the weights, a hook.
+# The iteration, the place in it, how the rank ended, whether it has trained a step, a hook.
 _FIELDS = struct.Struct('<qBB?80s')
 _PLACE, _END, _TRAINED, _HOOK = 8, 9, 10, 11
 # Places, in the order in which an iteration passes them.
 _DATA, _BEFORE_STEP, _STEP, _AFTER_STEP, _ELSEWHERE = range(1, 6)
 _PLACES = {'data': _DATA, **dict.fromkeys(('step', *PARTS), _STEP)}
 _SILENT, _TOLD_TO_STOP, _LOST_PEER, _CLOSED = range(4)
+
+
+def _catches_crashes() -> bool:
+    """A user's own faulthandler must keep its output, and a Java runtime needs SIGSEGV itself."""
+    caught = re.search(rb'SigCgt:\s*(\w+)', _content(Path('/proc/self/status')))
+    mask = int(caught[1], 16) if caught else 0
+    return faulthandler.is_enabled() or bool(mask & 1 << signal.SIGSEGV - 1)
 
 
 class Trail(Listener):
@@ -51,7 +59,7 @@ class Trail(Listener):
             with open(name.with_suffix('.place'), 'w+b', buffering=0) as file:
                 file.write(bytes(_FIELDS.size))
                 self._memory = mmap.mmap(file.fileno(), _FIELDS.size)
-            if not faulthandler.is_enabled():  # a user's own must keep its output
+            if not _catches_crashes():
                 self._crash_file = open(name.with_suffix('.crash'), 'wb')  # noqa: SIM115
                 faulthandler.enable(self._crash_file, all_threads=False)
         except (OSError, ValueError) as error:
@@ -78,7 +86,7 @@ class Trail(Listener):
     def on_step_end(self, run: Run, step: Step) -> None:
         self._memory[_PLACE] = _ELSEWHERE
 
-    def note_update(self) -> None:
+    def note_trained(self) -> None:
         self._memory[_TRAINED] = True
 
     def note_hook(self, name: str) -> None:
@@ -173,7 +181,7 @@ def _failure(folder: Path, ranks: list[_Rank], first: dict[str, Any],
     def failure(incident: Incident | None, witnessed: bool) -> Failure | None:
         if incident is None:
             return None
-        loaded = incident.kind == 'sample' and any(
+        loaded = witnessed and incident.kind == 'sample' and any(
             sample_notes.any_loaded(rank.samples) for rank in ranks)
         return Failure(incident, witnessed, trained or loaded)
 
@@ -184,15 +192,14 @@ def _failure(folder: Path, ranks: list[_Rank], first: dict[str, Any],
         with contextlib.suppress(ValueError):
             return failure(parse(account.get('incident')), True)
         return None
-    gone = [rank for rank in ranks if rank.end in (_SILENT, _TOLD_TO_STOP)]
     # If every rank blames a peer, they have fallen out of step with each other.
-    culprits = ([rank for rank in gone if rank.end == _SILENT] if gone else
-                [rank for rank in ranks if rank.end == _LOST_PEER])
+    out_of_step = all(rank.end == _LOST_PEER for rank in ranks)
+    culprits = ranks if out_of_step else [rank for rank in ranks if rank.end == _SILENT]
     if not culprits:
         return None
     incident = _incident(culprits[0], culprits[0].crash or (
-        'the process ended without a word, as after a kill for want of memory' if gone
-        else 'the ranks lost each other'))
+        'the ranks lost each other' if out_of_step
+        else 'the process ended without a word, as after a kill for want of memory'))
     return failure(incident, all(rank.crash for rank in culprits))
 
 

@@ -84,6 +84,21 @@ def test_a_hook_that_crashes_sits_that_step_out(tmp_path):
     assert (incident.first, incident.source) == (4, 'Recorder')
 
 
+def test_a_model_that_calls_exit_has_failed_too(tmp_path):
+    job = troubled(tmp_path, dict(exits=[4]), **SHORT)
+    finish(job)
+    assert in_force(job) == [('step', [(4, 4)])]
+
+
+def test_giving_up_on_one_rank_is_no_evidence_against_the_step(tmp_path):
+    job = troubled(tmp_path, dict(corrupt=[index_in(tmp_path, 4, 2)]), dict(max_samples=0),
+                   ranks=2, samples=96, **SHORT)
+    for _ in range(3):
+        job.launch(expect=1)
+    job.launch(env={})
+    assert_nothing_lost(job)
+
+
 def test_a_requeue_gets_past_an_error(tmp_path):
     class Queue(clusters.Cluster):
         name = 'the queue'

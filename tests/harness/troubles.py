@@ -11,6 +11,7 @@ import os
 import random
 import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -54,6 +55,8 @@ class Net(toy.Net):
             raise RuntimeError('cuda runtime error (719) : unspecified launch failure')
         if due('empty_cloud'):
             raise RuntimeError('CUDA error: invalid configuration argument')
+        if due('exits'):
+            sys.exit('the loss is out of range')
         if due('aborts'):
             os.abort()
         if due('preempted'):
