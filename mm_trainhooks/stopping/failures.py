@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
 import uuid
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..run.protocol import Run
 from . import status
 
 _PEER_IS_GONE = re.compile(r'Connection (closed|reset) by peer|remote process exited')
+_DYING_SECONDS = 0.3
 _TRANSPORTS = re.compile(r'/gloo/|NCCL')
 
 
@@ -29,9 +31,17 @@ def is_dead_worker(error: BaseException) -> bool:
 
 
 def fatal_samples(run: Run, error: BaseException) -> list[Loading]:
-    """Returns the samples over which loader workers died, if that is what `error` says."""
+    """Returns the samples over which loader workers died, if `error` may come from that."""
     notes = run.batches.notes
-    return notes.of_dead_workers() if notes and is_dead_worker(error) else []
+    if notes is None or not run.loader.num_workers:
+        return []
+    if not is_dead_worker(error):
+        # Taking an earlier batch from a dying worker fails in many ways, just before it is dead.
+        if run.phase != 'data' or not isinstance(error, (OSError, EOFError)):
+            return []
+        with contextlib.suppress(RuntimeError):  # torch's handler of SIGCHLD
+            time.sleep(_DYING_SECONDS)
+    return notes.of_dead_workers()
 
 
 def _describe(run: Run, error: BaseException) -> str:
