@@ -4,12 +4,14 @@ from __future__ import annotations
 import dis
 import inspect
 import types
+from collections import defaultdict
 from typing import Any, Iterator, NamedTuple
 
 from .attributes import is_the_stacks, once_for_each_class, package_of
 
 _SET_UP = ('__init__', 'before_run', 'before_train')
 _CALLED_EACH_TIME = ('before_', 'after_', 'forward')
+_AUGMENTED = ('ROT_TWO', 'SWAP')  # what comes before the store in `self.x += 1`
 _TESTS = ('JUMP', 'TO_BOOL', 'UNARY_NOT')
 
 
@@ -20,6 +22,7 @@ class Code(NamedTuple):
     reassigned: frozenset[str]  # those that it assigns after the set-up
     always_assigned: frozenset[str]  # by a stage or a forward pass, before any branch
     tested: frozenset[str]  # as in `if self.x is None` and `hasattr(self, 'x')`
+    unread: frozenset[str]  # the stages that assign these do not read them
 
 
 def _constants(value: Any) -> Iterator[Any]:
@@ -29,33 +32,52 @@ def _constants(value: Any) -> Iterator[Any]:
         yield from _constants(item)
 
 
+def _functions(bases: list[type]) -> Iterator[types.FunctionType]:
+    for member in (member for base in bases for member in vars(base).values()):
+        if type(member) in (staticmethod, classmethod, property):
+            member = member.fget if type(member) is property else member.__func__
+        if inspect.isfunction(member):
+            yield from filter(inspect.isfunction, {member, inspect.unwrap(member)})
+
+
 def _read(bases: list[type]) -> Code:
-    members = (getattr(member, '__func__', member) if type(member) in (staticmethod, classmethod)
-               else member for base in bases for member in vars(base).values())
-    functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
-    constants = list(_constants([(each.__code__, each.__defaults__) for each in functions
-                                 if inspect.isfunction(each)]))
+    constants = list(_constants([(each.__code__, each.__defaults__) for each in _functions(bases)]))
     literals = {each for each in constants if type(each) is str}
-    codes = [each for each in constants if isinstance(each, types.CodeType)]
-    assigned, reassigned, always, tested = set(), set(), set(), set(literals)
-    for code in codes:
+    names: set[str] = set()
+    always, tested = set(), set(literals)
+    stores: dict[str, set[str]] = defaultdict(set)  # by method, as are the loads
+    loads: dict[str, set[str]] = defaultdict(set)
+    for code in (each for each in constants if isinstance(each, types.CodeType)):
         steps, branched = list(dis.get_instructions(code)), False
+        names.update(code.co_names)
         for step, following in zip(steps, steps[1:]):
             branched |= 'JUMP' in step.opname
-            if following.opname == 'STORE_ATTR' and 'self' in step.argrepr:
-                assigned.add(following.argval)
-                if code.co_name not in _SET_UP:
-                    reassigned.add(following.argval)
-                    if code.co_name.startswith(_CALLED_EACH_TIME) and not branched:
-                        always.add(following.argval)
-            elif following.opname == 'STORE_ATTR' and step.opname in ('ROT_TWO', 'SWAP'):
-                assigned.add(following.argval)  # `+=`
-                reassigned.add(following.argval)
-            elif step.opname == 'LOAD_ATTR' and (following.argrepr == 'None' or any(
-                    word in following.opname for word in _TESTS)):
-                tested.add(step.argval)
-    names = {name for code in codes for name in code.co_names}
-    return Code(*map(frozenset, (names, literals, assigned, reassigned, always, tested)))
+            if following.opname == 'STORE_ATTR' and (
+                    'self' in step.argrepr or step.opname in _AUGMENTED):
+                stores[code.co_name].add(following.argval)
+                if code.co_name.startswith(_CALLED_EACH_TIME) and not branched:
+                    always.add(following.argval)
+            elif step.opname in ('LOAD_ATTR', 'LOAD_METHOD', 'LOAD_CONST'):
+                loads[code.co_name].add(str(step.argval))
+                if following.argrepr == 'None' or any(word in following.opname for word in _TESTS):
+                    tested.add(str(step.argval))
+    later = {method: each for method, each in stores.items() if method not in _SET_UP}
+    reassigned = set().union(*later.values())
+    guards = set().union(*(each & _reached(method, loads) if method.startswith(_CALLED_EACH_TIME)
+                           else each for method, each in later.items()))
+    return Code(*map(frozenset, (names, literals, set().union(*stores.values()), reassigned,
+                                 always & reassigned, tested, reassigned - guards)))
+
+
+def _reached(method: str, loads: dict[str, set[str]]) -> set[str]:
+    """The names that a method reads, also through the methods that it calls."""
+    found: set[str] = set()
+    waiting = [method]
+    while waiting:
+        new = loads.get(waiting.pop(), set()) - found
+        found |= new
+        waiting += new
+    return found
 
 
 @once_for_each_class

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections import Counter
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any, Callable, Iterable, Iterator
 
 _ABSENT = object()
@@ -34,6 +34,21 @@ class Patches:
         original = getattr(target, name)
         self.set(target, name,
                  functools.update_wrapper(functools.partial(wrapper, original), original))
+
+    def wrap_method(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """As `wrap`, for a target that its user may copy or pickle.
+
+        The patch is a true bound method: pickle stores that by name, and a copy gets the original.
+        """
+        original = getattr(target, name)
+
+        def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if owner is not target:
+                return getattr(type(owner), name)(owner, *args, **kwargs)
+            return wrapper(original, *args, **kwargs)
+
+        method.__name__ = name
+        self.set(target, name, MethodType(method, target))
 
     def undo(self) -> None:
         while self._made:

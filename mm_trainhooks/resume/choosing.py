@@ -200,7 +200,7 @@ class Chooser:
                 digest and digest == (line.weights_digest or _digest_of_file(Path(old)))):
             return True
         if line.weights_path is not None or (not line.start_fingerprint and (
-                old == 'None' or os.path.exists(old))):
+                old == 'None' or is_url(old) or os.path.exists(old))):
             return False
         return not any(entry.path == self._work_dir / key for entry in entries[:1])
 

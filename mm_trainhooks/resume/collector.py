@@ -1,11 +1,13 @@
 """Assembles a checkpoint: the stack's ordinary one, plus our stamp in its `meta`."""
 from __future__ import annotations
 
+import inspect
 import itertools
 from typing import Any, Callable, Iterable
 
 from ..base import units
 from ..base.devices import gpu_name
+from ..base.patching import patched_names
 from ..base.text import name_some
 from ..checkpoints import format, live, objects, rank_state
 from ..checkpoints.format import Stamp
@@ -100,8 +102,13 @@ class Collector:
         self._declared_parts(refuse)
 
     def _declared_parts(self, unknown: Callable[[Keys, Any], Any]) -> rank_state.Parts:
-        return rank_state.parts_of(self.owners(), lambda keys, value: (
-            live.MARK if live.belongs_to_the_launch(self._run, value) else unknown(keys, value)))
+        def substitute(keys: Keys, value: Any) -> Any:
+            if inspect.ismethod(value) and value.__name__ in patched_names(value.__self__):
+                return DROP  # the state is a hook's whole `__dict__`, with a patch of ours
+            return live.MARK if live.belongs_to_the_launch(self._run, value) else unknown(
+                keys, value)
+
+        return rank_state.parts_of(self.owners(), substitute)
 
     def _keep_with_warning(self, keys: Keys, value: Any) -> Any:
         self._run.warn_once(repr(keys), f'{_describe(keys, value)}, which is saved as a pickle: to '

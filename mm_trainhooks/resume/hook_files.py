@@ -15,13 +15,13 @@ from ..checkpoints.catalog import is_checkpoint_name
 from ..run.events import Listener
 from ..run.protocol import Run
 
-_MOST_FILES = 5000
+_MOST_FILES = 2000
 _MOST_BYTES_COPIED = 256 * 2**20
 _OURS = ('status.json', 'run_logs.json', 'recovery.json', 'run_id.json')
 
 
 def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
-    """The first few thousand in and below a folder, nearest first. Links are not followed."""
+    """The first of those in and below a folder, nearest first. Links are not followed."""
     def walk() -> Iterator[os.DirEntry[str]]:
         folders = [str(folder)]
         for each in folders:

@@ -97,7 +97,7 @@ class Resumer(Listener):
             if self._switched:
                 restorer.replay_switches()
                 restorer.load(self.choice.unstamped)
-            elif restorer.switches is None:
+            if restorer.switches is None or restorer.edits:
                 run.replay_missed_switches()
             restorer.undo_hooks()
             if restorer.new_schedule or self._extended:

@@ -17,9 +17,8 @@ from ..run.events import Position
 from ..run.protocol import Run
 from .hook_files import EpochFiles, in_scratch_folder
 from .observed.carrier import Carrier
-from .observed.launch_values import is_time
 from .observed.observer import Call, Observer, foreign_hooks
-from .observed.values import Decoder
+from .observed.values import Decoder, Found
 from .observed.watching import GROUPS, Watcher
 
 BEGIN, END, VALIDATED = 'before_train_epoch', 'after_train_epoch', 'after_val_epoch'
@@ -63,10 +62,10 @@ class Switches:
             own = {name.lstrip('_') for owner in (hook, *type(hook).__mro__)
                    if owner is hook or not is_the_stacks(owner) for name in vars(owner)}
             for stage in (*_ORDER, *_IN_A_STEP) if path not in self._watched else ():
-                if own & {stage, stage.replace('_train', '')}:
+                if own & {stage, stage.replace('_train', '')} and hasattr(hook, stage):
                     self._observer.in_steps += [path] * (stage in _IN_A_STEP)
-                    self._run.patches.wrap(hook, self._method(stage),
-                                           functools.partial(self._call, path, hook, stage))
+                    self._run.patches.wrap_method(hook, self._method(stage),
+                                                  functools.partial(self._call, path, hook, stage))
             self._watched.add(path)
 
     def _call(self, path: str, hook: Any, stage: str, method: Callable[..., Any], *args: Any,
@@ -140,13 +139,13 @@ class Switches:
     def _fields(self, path: str, hook: Any) -> dict[str, Any]:
         """The plain values by which a hook may decide, such as its own count of epochs."""
         observer = self._observer
-        if not observer.survey_of(path):
+        if not observer.has(path):
             return {}
         code, fields = observer.code_of(path), observer.holder(path).fields()
         return {name: value for name, value in fields.items()
                 if (name in code.reassigned or (path, name) in observer.traces)
-                and (type(value) in (bool, int, float) and not is_time(value, code)
-                     or type(value) is str and observer.launch.is_literal(value, code))}
+                and type(value) in (bool, int, float, str)
+                and not observer.launch.holds_one(Found(values=[value]), code, set_once=True)}
 
     def _outline(self) -> str:
         run, dataset = self._run, self._run.loader.dataset
@@ -240,7 +239,7 @@ class Switches:
     def _put_back(self, values: Any) -> None:
         """Format 2 has the values that a call left in the data and the settings in its record."""
         for path, name, node in values:
-            survey = self._observer.survey_of(path)
-            if survey is not None and survey.holders[path].accepts(name):
-                survey.holders[path].put(name, Decoder(survey).decode(node))
+            if self._observer.has(path) and self._observer.holder(path).accepts(name):
+                self._observer.holder(path).put(
+                    name, Decoder(self._observer.survey(path)).decode(node))
                 self._observer.note_assigned([(path, name)])

@@ -35,6 +35,11 @@ def test_a_copy_of_the_first_weights_outlasts_an_edit_of_something_else(tmp_path
     job.assert_same_as_uninterrupted()
 
 
+@pytest.mark.parametrize('hook', ['SavesItsDict', 'NotesTheEndOfWarmup'])
+def test_a_hook_that_saves_state_by_itself(tmp_path, hook):
+    job_with(tmp_path, dict(type=hook)).assert_exact_over(5, 8)
+
+
 def test_objects_that_are_hard_to_look_at(tmp_path):
     job = job_with(tmp_path, net='OddObjects')
     log = job.assert_exact_over(5)

@@ -22,9 +22,12 @@ def note_loaded_weights(runner, train):
     train()
 
 
-def test_a_format_1_run_resumes_to_known_samples_noise_and_state(tmp_path, capsys):
+@pytest.mark.parametrize('out_dir', [False, True])
+def test_a_format_1_run_resumes_to_known_samples_noise_and_state(tmp_path, capsys, out_dir):
     job = Job(tmp_path, **OPTIONS)
     shutil.copytree(STORED / 'work', job.work_dir)
+    if out_dir:
+        job.move_checkpoints_to_out_dir()
     assert main(['status', str(job.work_dir)]) == 0
     assert 'iteration 18 of 36' in capsys.readouterr().out
 

@@ -8,6 +8,8 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 from harness import STACK, Job, adapting, stateful, toy, troubles  # noqa: F401 - registers hooks
 from mm_trainhooks.recovery import ledger
 
@@ -34,9 +36,12 @@ def note_state(runner, train):
     train()
 
 
-def test_a_format_2_run_resumes_to_known_weights_memories_and_pipeline(tmp_path):
+@pytest.mark.parametrize('out_dir', [False, True])
+def test_a_format_2_run_resumes_to_known_weights_memories_and_pipeline(tmp_path, out_dir):
     job = Job(tmp_path, **OPTIONS)
     shutil.copytree(STORED / 'work', job.work_dir)
+    if out_dir:
+        job.move_checkpoints_to_out_dir()
     log = job.launch(drive=note_state).log
     assert 'Not bit-exact' not in log
     for rank, expected in enumerate(json.loads((STORED / 'expected.json').read_text())):

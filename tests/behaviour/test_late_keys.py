@@ -16,17 +16,12 @@ def resumed_log(job, *stops, **changes):
     return ''.join(logs[1:]) + job.launch(**changes).log
 
 
-def assert_exact(job):
-    assert 'Not bit-exact' not in resumed_log(job, 5, 17)
-    job.assert_same_as_uninterrupted()
-
-
 @pytest.mark.parametrize('net, options', [
     ('LateBuffer', {}), ('LateBuffer', dict(ranks=2, samples=96)), ('LateParameter', {}),
     pytest.param('LazyHead', {}, marks=pytest.mark.skipif(
         STACK == 'engine', reason='MMEngine cannot start with lazy modules'))])
 def test_what_a_step_makes_comes_back(tmp_path, net, options):
-    assert_exact(job_with(tmp_path, net, **options))
+    job_with(tmp_path, net, **options).assert_exact_over(5, 17)
 
 
 @pytest.mark.parametrize('what, stage, loop', [
@@ -36,8 +31,8 @@ def test_what_a_step_makes_comes_back(tmp_path, net, options):
 def test_what_a_hook_makes_comes_back(tmp_path, what, stage, loop):
     if STACK == 'legacy' and (stage == 'before_train' or loop == 'iter'):
         pytest.skip('MMCV 1.x has no such stage')
-    assert_exact(job_with(tmp_path, 'UsesWhatIsMade',
-                          dict(type='ChangesTheModel', what=what, stage=stage), loop=loop))
+    job_with(tmp_path, 'UsesWhatIsMade', dict(type='ChangesTheModel', what=what, stage=stage),
+             loop=loop).assert_exact_over(5, 17)
 
 
 @pytest.mark.parametrize('net, key', [

@@ -18,30 +18,24 @@ def stop_and_finish(job, *stops):
     return [*logs, job.launch().log]
 
 
-def assert_exact(job, *stops):
-    logs = stop_and_finish(job, *stops)
-    job.assert_same_as_uninterrupted()
-    assert 'Not bit-exact' not in ''.join(logs)
-    return logs
-
-
 @pytest.mark.parametrize('net', ['Streaming', 'Banked'])
 def test_temporal_models_on_two_ranks_with_a_stop_at_a_validation(tmp_path, loop, net):
-    assert_exact(job_with(tmp_path, net, loop=loop, ranks=2, samples=96), ('val', 12, 0), 17)
+    job = job_with(tmp_path, net, loop=loop, ranks=2, samples=96)
+    job.assert_exact_over(('val', 12, 0), 17)
 
 
 def test_a_stop_right_after_a_validation_keeps_the_flag_with_the_memory(tmp_path, loop):
-    assert_exact(job_with(tmp_path, 'Streaming', loop=loop), ('val', 12, 2), 13)
+    job_with(tmp_path, 'Streaming', loop=loop).assert_exact_over(('val', 12, 2), 13)
 
 
 def test_the_pass_that_settles_three_ranks_leaves_no_trace_in_a_memory(tmp_path):
-    assert_exact(job_with(tmp_path, 'Banked', ranks=3, samples=144, epochs=1), 5)
+    job_with(tmp_path, 'Banked', ranks=3, samples=144, epochs=1).assert_exact_over(5)
 
 
 def test_every_kind_of_value_comes_back_without_a_pickle_or_a_new_key(tmp_path):
     job = job_with(tmp_path, 'Everything')
-    first, *_ = assert_exact(job, 5, 17)
-    assert first.count('Checkpoints also carry') == 1 and 'Everything.recent' in first
+    log = job.assert_exact_over(5, 17)
+    assert log.count('Checkpoints also carry') == 3 and 'Everything.recent' in log
     safely = dict(weights_only=True) if torch.__version__ >= '2' else {}
     weights = torch.load(job.checkpoints[-1], **safely)['state_dict']
     assert list(weights) == [f'net.{key}' for key in stateful.Everything().state_dict()]
@@ -63,11 +57,11 @@ def test_what_only_the_config_sets_follows_the_config(tmp_path):
 
 @pytest.mark.parametrize('hook', ['Teacher', 'FreezesOnce'])
 def test_what_hooks_keep_and_do(tmp_path, loop, hook):
-    assert_exact(job_with(tmp_path, hook=dict(type=hook), loop=loop), 7, 17)
+    job_with(tmp_path, hook=dict(type=hook), loop=loop).assert_exact_over(7, 17)
 
 
 def test_a_layer_that_a_step_gives_a_second_name(tmp_path):
-    assert_exact(job_with(tmp_path, 'SharesALayer', epochs=2), 17)
+    job_with(tmp_path, 'SharesALayer', epochs=2).assert_exact_over(17)
 
 
 @pytest.mark.parametrize('net, hook, named', [
@@ -89,8 +83,8 @@ def test_a_flag_whose_effect_is_out_of_reach_starts_afresh_and_is_named(tmp_path
 
 
 def test_a_flag_comes_back_with_what_it_did_to_the_dataset(tmp_path, loop):
-    assert_exact(job_with(tmp_path, hook=dict(type='SetsUpLazily', what='dataset', start=2),
-                          epochs=1, loop=loop, dataset='harness.stateful.Piped'), 5)
+    job_with(tmp_path, hook=dict(type='SetsUpLazily', what='dataset', start=2), epochs=1, loop=loop,
+             dataset='harness.stateful.Piped').assert_exact_over(5)
 
 
 def test_what_is_too_large_is_named_at_the_first_save(tmp_path):

@@ -117,7 +117,8 @@ def test_going_back_twice_with_edits_loses_no_file_and_mixes_no_rates(tmp_path):
     assert first_iteration(job, resume=start, lr=0.4, at={30: 'SIGTERM'}, expect=75,
                            env={'SLURM_RESTART_COUNT': '1'}) == 29
     before.update(contents(job.work_dir))
-    assert first_iteration(job, resume=start, lr=0.01, epochs=5) == 12
+    assert first_iteration(job, resume=start, lr=0.01, epochs=5,
+                           config=stock_hook(max_keep_ckpts=1)) == 12
     assert before.keys() <= contents(job.work_dir).keys() and start.exists()
 
 

@@ -5,10 +5,8 @@ from harness import STACK, Job, unusual  # noqa: F401 - registers the hooks
 
 
 def assert_exact(job):
-    logs = [job.launch(at={stop: 'SIGTERM'}, expect=75).log for stop in (5, 17)]
-    log = ''.join([*logs, job.launch().log])
-    job.assert_same_as_uninterrupted()
-    assert 'Not bit-exact' not in log and 'pickle' not in log.replace(str(job.folder), '')
+    log = job.assert_exact_over(5, 17)
+    assert 'pickle' not in log.replace(str(job.folder), '')
     return log
 
 

@@ -2,6 +2,7 @@
 import copy
 import json
 import os
+import pickle
 import shutil
 import tempfile
 import time
@@ -206,8 +207,8 @@ class KeepsEveryLoss(Hook):
 
     def after_train_iter(self, runner, **_):
         if runner.iter == 0:
-            self.tensors += list(torch.rand(5000).unbind())
-            self.rows += [{'iter': number, 'loss': (number / 7, 'a')} for number in range(5000)]
+            self.tensors += list(torch.rand(2001).unbind())
+            self.rows += [{'iter': number, 'loss': (number / 7, 'a')} for number in range(2001)]
         toy.record('losses', digest=toy.digest(self.tensors), rows=repr(self.rows[::999]))
 
 
@@ -227,3 +228,43 @@ class KeepsPredictions(Hook):
             return score(x, y)
 
         net_of(runner).score = keep
+
+
+@hook
+class SavesItsDict(Hook):
+    def __init__(self):
+        self.steps = 0
+
+    def after_train_iter(self, runner, **_):
+        self.steps += 1
+        twin = pickle.loads(pickle.dumps(copy.deepcopy(self)))
+        net_of(runner).head.bias.data += 0.01 * twin.steps
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@hook
+class NotesTheEndOfWarmup(Hook):
+    """Its flag has no effect where it is set. It also keeps a count in the stack's checkpoints."""
+
+    def __init__(self):
+        self.warm, self.count = False, 0
+
+    def before_train_iter(self, runner, **_):
+        self.count += 1
+        if runner.iter == 3:
+            self.warm = True
+
+    def after_train_iter(self, runner, **_):
+        if self.warm:
+            net_of(runner).head.bias.data.mul_(1 - 0.001 * self.count)
+
+    def before_save_checkpoint(self, runner, checkpoint):
+        checkpoint['count'] = self.count
+
+    def after_load_checkpoint(self, runner, checkpoint):
+        self.count = checkpoint['count']

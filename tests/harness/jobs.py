@@ -187,6 +187,17 @@ class Job:
             _uninterrupted[repr(options)] = job
         return _uninterrupted[repr(options)]
 
+    def move_checkpoints_to_out_dir(self):
+        """As a release without run ids left a work dir whose hook had that argument."""
+        out_dir = self.folder / 'out'
+        out_dir.mkdir()
+        status = {**self.status, 'checkpoint': str(out_dir / self.checkpoints[-1].name)}
+        (self.work_dir / 'status.json').write_text(json.dumps(status))
+        for path in self.checkpoints:
+            path.rename(out_dir / path.name)
+        self.options.hooks = [{**self.options.hooks[0], 'out_dir': str(out_dir)},
+                              *self.options.hooks[1:]]
+
     def assert_exact_over(self, *stops):
         """Stops it at each of these, and finishes it. Returns what the launches logged."""
         logs = [self.launch(at={stop: 'SIGTERM'}, expect=75).log for stop in stops]

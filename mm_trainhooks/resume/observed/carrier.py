@@ -6,13 +6,13 @@ from dataclasses import asdict
 from typing import Any, Callable, Container, Dict, Iterable
 
 from ...base import units
-from ...base.bytecode import own_code
 from ...base.contents import bytes_in
 from ...base.text import name_some
 from ...run.events import Listener, Step
 from ...run.protocol import Run
+from .companions import Companions
 from .edits import Edits, Judge
-from .holders import CALLBACKS, GONE, METHODS, PARAMETERS
+from .holders import CALLBACKS, METHODS, PARAMETERS
 from .launch_values import is_handle, texts_in
 from .merging import Merge, change_of
 from .observer import SET_UP, SWITCH, Call, Observer, Trace
@@ -20,8 +20,9 @@ from .survey import SMALL_BYTES, Array, Slot, kinds_in, marks_in
 from .values import Decoder, Encoder, Found, MisfitError, UnsaveableError
 
 INDEX = 'observed'  # the name of a part; each holder's is `observed:PATH`
-Entries = Dict[Slot, Dict[str, Any]]  # each has a change, and the history of its attribute
+Changes = Dict[Slot, Any]  # as `merging.py` has them
 
+_HISTORY = ('changes', 'made', 'first_step', 'is_number', 'busy')  # the part of a trace in a file
 _SPARE_BYTES = 256 * 2**20
 _COPIES_OF_WEIGHTS = 2
 _REMEDY = 'give the owner of such state a state_dict to keep it, or name it in `forget`'
@@ -45,81 +46,103 @@ class Carrier(Listener):
             if path in self._observer.state.holders:
                 self._observer.holder(path).instance.training = False
 
-    def forgets(self, slot: Slot) -> bool:
-        observer = self._observer
-        if not self._carry and slot[0] in observer.state.holders:
+    def _forgets(self, slot: Slot) -> bool:
+        if not self._carry and slot[0] in self._observer.state.holders:
             return True
         return bool(self._forget) and any(
-            self._forget & each.spellings(slot[1]) for each in observer.holder(slot[0]).lineage
+            self._forget & each.spellings(slot[1])
+            for each in self._observer.holder(slot[0]).lineage
             if each.path == slot[0] or each.path.startswith('hook.'))
 
     def _labels(self, slots: Iterable[Slot]) -> list[str]:
         return list(dict.fromkeys(self._observer.holder(path).label(name) for path, name in slots))
 
+    def _hold_back(self, changes: Changes, traces: dict[Slot, Trace], calls: list[Call],
+                   reasons: list[str], replayed: Container[Any] | None) -> list[str]:
+        """Takes out what cannot come back without the rest of its call, and says what is lost."""
+        dropped = Companions(self._observer, traces, self._forgets, replayed).of_the_missing(
+            calls, changes)
+        for slot in dropped:
+            del changes[slot]
+        # Where the user has forgotten a flag, its effects go with it unannounced.
+        silent = {slot for call in calls if any(map(self._forgets, call.within(traces).flags))
+                  for slot in call.slots}
+        names = self._labels(slot for slot in dropped if slot not in silent)
+        gaps = [name_some(dict.fromkeys(reasons), 6)] if reasons else []
+        if names:
+            gaps.append(f'a resume starts {name_some(names)} afresh, because it cannot bring back, '
+                        'or did not see, all that was set in the same call')
+        return gaps
+
+    # Saving.
+
     def collect(self) -> dict[str, Any]:
         """This rank's parts. Tensors are live."""
         observer, run = self._observer, self._run
-        observer.look()
+        observer.look(whole=self._carry)
+        changes, sizes, reasons = self._encode()
+        reasons += self._keep_to_limit(changes, sizes)
+        unseen = self._labels(slot for slot in observer.unseen_by_workers() if slot in changes)
+        if unseen:
+            reasons.append(f'a hook changed {name_some(unseen, 3)}, which the running workers do '
+                           'not see until a resume starts new ones')
+        self.gaps = self._hold_back(changes, observer.traces, observer.calls, reasons, None)
+        self.gaps += [_REMEDY] if self.gaps else []
+        self.size = sum(sizes[slot] for slot in changes)
+        parts: dict[str, Any] = defaultdict(dict)
+        shown = []
+        for slot, change in changes.items():
+            trace = observer.traces[slot]
+            parts[f'{INDEX}:{slot[0]}'][slot[1]] = {
+                'change': change, **{key: getattr(trace, key) for key in _HISTORY}}
+            if sizes[slot] and (trace.changes or (trace.made == SET_UP
+                                                  and Array in kinds_in(trace.start))):
+                shown.append(slot)
+        self.carried = self._labels(shown)
+        calls = [call.within(changes) for call in observer.calls if changes.keys() & call.slots]
+        in_epoch = self._carry and run.by_epoch and run.position.inner_iter and run.model.training
+        return {**parts, INDEX: {
+            'paths': [name[len(INDEX) + 1:] for name in parts], 'gaps': self.gaps,
+            'calls': list(map(asdict, calls)), 'settings': self._judge.settings(changes, calls),
+            'evaluating': [path for path, holder in observer.state.holders.items()
+                           if in_epoch and holder.in_model and not holder.instance.training]}}
+
+    def _encode(self) -> tuple[Changes, dict[Slot, int], list[str]]:
+        """Also gives the size of each change, and the reasons why others cannot be saved."""
+        observer = self._observer
         encoders = {survey: Encoder(survey) for survey in observer.surveys}
-        entries: Entries = {}
-        sizes: dict[Slot, int] = {}
-        reasons, launch = [], []
+        changes, sizes, reasons, of_the_launch = {}, {}, [], []
         for slot, trace in observer.traces.items():
-            if self.forgets(slot):
+            if self._forgets(slot):
                 continue
-            encoder = encoders[observer.survey_of(slot[0])]  # type: ignore[index]
+            encoder = encoders[observer.survey(slot[0])]
             encoder.found = Found()
             try:
                 change = None if trace.of_launch else self._change(slot, trace, encoder)
             except Exception as error:  # looking at an object must never break a job
-                if not is_handle(getattr(error, 'value', None)):
-                    reasons += [self._why_unsaved(slot, error)] * bool(trace.changes)
-                    continue
                 change = None
-            if change is None:
-                launch += [slot] * bool(trace.changes)
-            else:
-                sizes[slot] = encoder.found.size
-                entries[slot] = {'change': change, 'changes': trace.changes, 'made': trace.made,
-                                 'first_step': trace.first_step, 'busy': trace.busy,
-                                 'is_number': trace.is_number}
-        reasons += self._keep_to_limit(entries, sizes)
-        unseen = self._labels(slot for slot in observer.unseen_by_workers() if slot in entries)
-        reasons += [f'a hook changed {name_some(unseen, 3)}, which the running workers do not see '
-                    'until a resume starts new ones'] * bool(unseen)
-        self.gaps = self._hold_back(entries, observer.traces, observer.calls, reasons)
-        self.size = sum(sizes[slot] for slot in entries)
-        self.carried = self._labels(slot for slot in entries if sizes[slot] and (
-            entries[slot]['changes'] or type(observer.traces[slot].start) not in (int, float)))
-        self.of_the_launch = self._labels(launch)
-        parts: dict[str, Any] = defaultdict(dict)
-        for (path, name), entry in entries.items():
-            parts[f'{INDEX}:{path}'][name] = entry
-        calls = [call.within(entries) for call in observer.calls if entries.keys() & call.slots]
-        in_epoch = self._carry and run.by_epoch and run.position.inner_iter and run.model.training
-        return {**parts, INDEX: {
-            'paths': [name[len(INDEX) + 1:] for name in parts], 'gaps': self.gaps,
-            'calls': list(map(asdict, calls)), 'settings': self._judge.settings(entries, calls),
-            'evaluating': [path for path, holder in observer.state.holders.items()
-                           if in_epoch and holder.in_model and not holder.instance.training]}}
+                if trace.changes and not is_handle(getattr(error, 'value', None)):
+                    reasons.append(self._why_unsaved(slot, error))
+                    continue
+            if change is not None:
+                changes[slot], sizes[slot] = change, encoder.found.size
+            elif trace.changes:
+                of_the_launch.append(slot)
+        self.of_the_launch = self._labels(of_the_launch)
+        return changes, sizes, reasons
 
     def _change(self, slot: Slot, trace: Trace, encoder: Encoder) -> Any:
         """None for a value that belongs to this launch."""
-        observer = self._observer
-        survey, value = encoder.survey, observer.holder(slot[0]).fields().get(slot[1], GONE)
+        observer, value = self._observer, self._observer.value(slot)
         if not trace.made:
             change = change_of(value, trace.start, encoder)
-        elif trace.changes or self._judge.is_like_weights(trace.start) or (
-                'nest' not in kinds_in(trace.start) and sum(
-                    mark.size for mark in marks_in(trace.start) if type(mark) is Array
-                ) < SMALL_BYTES):
-            change = 'value', survey.digest(trace.start), encoder.encode(value)
+        elif trace.changes or self._judge.is_like_weights(trace.start) or _is_small(trace.start):
+            change = 'value', encoder.survey.digest(trace.start), encoder.encode(value)
         else:
-            return 'large', survey.digest(trace.start)  # it is only compared
-        kept = {text for place, text in trace.texts & texts_in(value)
-                if place and not place.endswith(']')} if trace.texts else ()
-        return None if observer.launch.holds_one(encoder.found, observer.code_of(slot[0]),
-                                                 trace.changes <= 1, kept) else change
+            return 'large', encoder.survey.digest(trace.start)  # it is only compared
+        of_the_launch = observer.launch.holds_one(encoder.found, observer.code_of(slot[0]),
+                                                  trace.changes <= 1, trace.note_texts(value))
+        return None if of_the_launch else change
 
     def _why_unsaved(self, slot: Slot, error: Exception) -> str:
         observer, holder = self._observer, self._observer.holder(slot[0])
@@ -129,81 +152,30 @@ class Carrier(Listener):
                f'{holder.label(slot[1])} holds {what}, which cannot be saved')
         hooks = [call.hook for call in observer.calls if call.hook and slot in call.born]
         names = name_some(dict.fromkeys(path.split('.')[1] for path in hooks or observer.in_steps))
-        return why + f' (hooks that may have done that: {names})' * bool(
-            names and not slot[0].startswith('hook.'))
+        if names and not slot[0].startswith('hook.'):
+            why += f' (hooks that may have done that: {names})'
+        return why
 
-    def _keep_to_limit(self, entries: Entries, sizes: dict[Slot, int]) -> list[str]:
+    def _keep_to_limit(self, changes: Changes, sizes: dict[Slot, int]) -> list[str]:
         total, reasons = sum(sizes.values()), []
-        limit = _SPARE_BYTES + (total > _SPARE_BYTES and _COPIES_OF_WEIGHTS * sum(
-            map(bytes_in, self._observer.state.model_tensors().values())))
-        for root in sorted({self._judge.owner(path) for path, _ in sizes} if total > limit else (),
-                           key=lambda root: -sum(sizes[slot] for slot in sizes
-                                                 if self._judge.owner(slot[0]) == root)):
-            slots = [slot for slot in sizes if self._judge.owner(slot[0]) == root]
-            if total > limit:
-                size = sum(sizes[slot] for slot in slots if entries.pop(slot))
-                total -= size
-                reasons.append(f'{name_some(self._labels(slots), 3)} take {units.size(size)}, '
-                               f'beyond the limit of {units.size(limit)} for all that is carried')
+        if total <= _SPARE_BYTES:
+            return []
+        limit = _SPARE_BYTES + _COPIES_OF_WEIGHTS * sum(
+            map(bytes_in, self._observer.state.model_tensors().values()))
+        owned = defaultdict(list)
+        for slot in sizes:
+            owned[self._observer.owner(slot[0])].append(slot)
+        groups = sorted((sum(sizes[slot] for slot in slots), slots) for slots in owned.values())
+        while total > limit:
+            size, slots = groups.pop()
+            total -= size
+            for slot in slots:
+                del changes[slot]
+            reasons.append(f'{name_some(self._labels(slots), 3)} take {units.size(size)}, beyond '
+                           f'the limit of {units.size(limit)} for all that is carried')
         return reasons
 
-    def _hold_back(self, entries: Entries, traces: dict[Slot, Trace], calls: list[Call],
-                   reasons: list[str], replayed: Container[Any] | None = None) -> list[str]:
-        """Takes out what cannot come back without the rest of its call, and says what is lost."""
-        dropped: list[Slot] = []
-        while True:
-            more = {slot for call in calls for slot in self._bound(call, entries, traces, replayed)
-                    if entries.pop(slot, None)}
-            if not more:
-                break
-            dropped += sorted(more)
-        hooks = {call.hook for call in calls if call.hook and call.replay is None and call.rebuilt}
-        # Where the user has forgotten a flag, its effects go with it unannounced.
-        silent = {slot for call in calls if any(map(self.forgets, call.flags))
-                  for slot in call.slots}
-        names = self._labels(slot for slot in dropped if slot not in silent)
-        gaps = [name_some(dict.fromkeys(reasons), 6)] * bool(reasons)
-        if names:
-            gaps.append(f'a resume starts {name_some(names, 8)} afresh, because ' + (
-                'not all that was set in the same call can come back' if reasons or hooks else
-                'nothing that comes back was seen to go with it'))
-        return gaps + [_REMEDY] * bool(gaps and replayed is None)
-
-    def _bound(self, call: Call, entries: Entries, traces: dict[Slot, Trace],
-               replayed: Container[Any] | None) -> list[Slot]:
-        """The attributes that must start afresh, so that the code of this call runs again."""
-        observer, owner = self._observer, self._judge.owner
-        slots = [slot for slot in call.slots if slot in traces]
-        unset = {slot for slot in slots if traces[slot].start is None or traces[slot].start is GONE}
-        flags = [slot for slot in call.flags if slot in traces and (
-            replayed is not None or traces[slot].start is not observer.holder(slot[0]).fields().get(
-                slot[1], GONE))]
-        codes = {slot: own_code(observer.holder(slot[0]).kind)
-                 for slot in slots if slot not in entries}
-        # Code that assigns a value in each call, or tests it, needs no other to be set up again.
-        lost = [slot for slot, code in codes.items() if slot[1] not in code.always_assigned and (
-            slot in flags or traces[slot].changes == 1
-            or (slot in unset and slot[1] not in code.tested))
-            and (slot in flags or not self.forgets(slot))]
-        unguarded = any(slot[1] not in codes[slot].tested and slot not in flags for slot in lost)
-        if call.hook is None:
-            lost = [slot for slot in lost if not traces[slot].of_launch]
-            owners = {owner(path) for path, _ in lost}
-            above = {each.path for path, _ in lost for each in observer.holder(path).lineage}
-            return [slot for slot in call.born if slot in traces and (
-                (traces[slot].changes == 1 and (slot[0] in above or owner(slot[0]) in owners))
-                or (unguarded and owner(slot[0]) in owners))]
-        own = {slot for slot in slots if owner(slot[0]) == call.hook}
-        routine = {slot for slot in own - unset - set(flags)
-                   if type(traces[slot].start) is int or traces[slot].changes > 1}
-        broken = bool(call.rebuilt) and (
-            call.replay is None or (replayed is not None and call.replay not in replayed))
-        seen = call.trained or call.rebuilt or any(
-            slot in entries for slot in {*slots} - routine - {*flags})
-        if not (lost or broken or (flags and not seen)):
-            return []
-        return [*flags, *(slot for slot in slots if not (traces[slot].busy or slot in routine)),
-                *(slot for slot in call.born if slot in own and (unguarded or broken))]
+    # Restoring.
 
     def restore(self, part: Callable[[str], Any], edits: Edits,
                 replayed: Container[Any] | None = None) -> list[str]:
@@ -214,66 +186,79 @@ class Carrier(Listener):
         if self._evaluating is None and not edits.inputs:
             self._evaluating = index['evaluating']
         observer.look()
-        entries, missing = self._read(part, index)
-        traces = {slot: Trace(observer.start(slot), **{
-            key: value for key, value in entry.items() if key != 'change'})
-            for slot, entry in entries.items()}
-        calls = [Call(**call) for call in index.get('calls', ())]
-        stale = self._judge.stale(traces, calls, index.get('settings', {}), edits)
-        reasons = [f'this launch has no {name_some(missing, 3)}'] * bool(missing)
-        merges = {}
-        for slot, trace in traces.items():
-            heeds = self._judge.heeds_start(slot, trace, index.get('settings', {}), edits)
-            why, whole = self._rehearse(slot, entries[slot]['change'], heeds, edits)
-            if slot in stale and entries[slot]['change'][0] != 'moved':
-                why, whole = stale[slot], True
-            reasons += [f'{self._labels([slot])[0]} {why}'] * bool(why)
-            merges[slot] = heeds
-            if whole:
-                del entries[slot]
-        gaps = self._hold_back(entries, traces, calls, reasons, replayed)
+        changes, traces, reasons = self._read(part, index)
+        calls = [Call(**call).within(traces, observer.canonical) for call in index.get('calls', ())]
+        settings = index.get('settings', {})
+        stale = self._judge.stale(traces, calls, settings, edits)
+        flagged = {slot for call in calls if call.flags for slot in call.slots}
+        heeds = {slot: self._judge.heeds_start(slot, traces[slot], settings, edits)
+                 for slot in changes}
+        for slot, change in list(changes.items()):
+            why, partly = self._rehearse(slot, change, heeds[slot], edits)
+            if slot in stale and change[0] != 'moved':
+                why, partly = stale[slot], False
+            if why:
+                reasons.append(f'{self._labels([slot])[0]} {why}')
+            if change[0] == 'large' or (why and (slot in flagged or not partly)):
+                del changes[slot]
+        gaps = self._hold_back(changes, traces, calls, reasons, replayed)
         decoders = {survey: Decoder(survey) for survey in observer.surveys}
-        for slot, entry in entries.items():
-            holder, survey = observer.holder(slot[0]), observer.survey_of(slot[0])
-            if entry['changes'] or entry['change'][1] != survey.digest(traces[slot].start):  # type: ignore[union-attr]
-                merge = Merge(decoders[survey], self._run.device, merges[slot])  # type: ignore[index]
-                holder.put(slot[1], merge.value(entry['change'], holder.fields().get(slot[1], GONE),
-                                                traces[slot].start))
-        self.restored = set(entries)
-        observer.adopt({slot: traces[slot] for slot in entries},
+        for slot, change in changes.items():
+            survey, trace = observer.survey(slot[0]), traces[slot]
+            if not trace.changes and change[1] == survey.digest(trace.start):
+                continue  # this launch has made the same value
+            try:
+                value = Merge(decoders[survey], self._run.device, heeds[slot]).value(
+                    change, observer.value(slot), trace.start)
+                observer.holder(slot[0]).put(slot[1], value)
+            except Exception as error:
+                gaps.append(f'{self._labels([slot])[0]} is not restored, because {error}')
+            if 'calls' in index:  # format 2 may hold a secret, which must not be saved again
+                observer.launch.harmless.update(texts_in(observer.value(slot)).values())
+        self.restored = set(changes)
+        observer.adopt({slot: traces[slot] for slot in changes},
                        [call for call in calls if self.restored.issuperset(call.flags)])
         return [*index['gaps'], *gaps]
 
-    def _read(self, part: Callable[[str], Any], index: Any) -> tuple[Entries, list[str]]:
-        entries, missing = {}, []
+    def _read(self, part: Callable[[str], Any],
+              index: Any) -> tuple[Changes, dict[Slot, Trace], list[str]]:
+        observer = self._observer
+        changes, traces, missing = {}, {}, []
         for path in index['paths']:
             for name, entry in part(f'{INDEX}:{path}').items():
+                slot = observer.canonical((path, name))
                 if 'calls' not in index:  # format 2 has bare values
                     entry = {'change': ('value', None, entry), 'changes': 1,
                              'made': SET_UP if (path, name) in index['derived'] else None}
-                if entry['made'] == SWITCH != self._observer.made.get((path, name)) and (
-                        not entry['changes']):
+                change, made = entry.pop('change'), observer.made.get(slot)
+                if entry['made'] == SWITCH != made and not entry['changes']:
                     continue  # it belongs to a switch that this launch has not made
-                if not self._observer.survey_of(path):
-                    missing += [f'{path}.{name}'] * bool(entry['changes'])
-                elif self._observer.holder(path).accepts(name) and not self.forgets((path, name)):
-                    entries[path, name] = entry
-        return entries, missing
+                if not observer.has(slot[0]):
+                    missing += [f'{path}.{name}'] if entry['changes'] else []
+                elif observer.holder(slot[0]).accepts(name):
+                    traces[slot] = Trace(observer.start(slot),
+                                         **{**entry, 'made': entry['made'] or made})
+                    if not self._forgets(slot):
+                        changes[slot] = change
+        return changes, traces, [f'this launch has no {name_some(missing, 3)}'] if missing else []
 
     def _rehearse(self, slot: Slot, change: Any, heeds: bool, edits: Edits) -> tuple[str, bool]:
-        """What stands in the way of restoring it, and whether nothing of it comes back."""
+        """What stands in the way of restoring it, if anything, and whether a part comes back."""
         observer = self._observer
-        survey, start = observer.survey_of(slot[0]), observer.start(slot)
-        assert survey is not None
-        live = observer.holder(slot[0]).fields().get(slot[1], GONE)
+        survey, start, live = observer.survey(slot[0]), observer.start(slot), observer.value(slot)
         if change[0] == 'large':
-            return 'is made anew with other values' * (change[1] != survey.digest(start)), True
+            return '' if change[1] == survey.digest(start) else 'is made with other values', False
         merge = Merge(Decoder(survey, rehearse=True), self._run.device, heeds)
         try:
             value = merge.value(change, live, start)
             if survey is observer.state and edits.may_reshape(change, value, live):
                 raise MisfitError('its shape may follow from the old batch size or config')
         except Exception as error:
-            return f'is not restored, because {error}', True
-        return ('starts from another value in this launch, which is used' * merge.met_an_edit,
-                merge.met_an_edit and change[0] == 'value')
+            return f'is not restored, because {error}', False
+        return ('starts from another value in this launch, which is used' if merge.met_an_edit
+                else '', change[0] == 'keys')
+
+
+def _is_small(mark: Any) -> bool:
+    size = sum(each.size for each in marks_in(mark) if type(each) is Array)
+    return size < SMALL_BYTES and 'nest' not in kinds_in(mark)

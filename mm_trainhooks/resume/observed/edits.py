@@ -10,6 +10,7 @@ from .launch_values import is_time
 from .observer import SET_UP, SWITCH, Call, Observer, Trace, foreign_hooks
 from .survey import Array, Slot, kinds_in, marks_in
 
+_SETTINGS = '_mm_trainhooks_settings'  # on the runner, which may train again in this process
 _LENGTHS = {'max_epochs', 'max_iters', '_max_epochs', '_max_iters'}
 
 
@@ -38,13 +39,8 @@ class Edits(NamedTuple):
 class Judge:
     def __init__(self, run: Run, observer: Observer) -> None:
         self._run, self._observer = run, observer
-        self._settings: dict[str, tuple[str, str]] = {}
+        self._settings: dict[str, tuple[str, str]] = vars(run.runner).setdefault(_SETTINGS, {})
         self._shapes: set[tuple[int, ...]] = set()
-
-    def owner(self, path: str) -> str:
-        """The layer, the hook or the runner to which an object belongs."""
-        lineage = self._observer.holder(path).lineage
-        return next((each for each in lineage if each.in_model), lineage[-1]).path
 
     def is_like_weights(self, mark: Any) -> bool:
         self._shapes = self._shapes or {
@@ -54,7 +50,7 @@ class Judge:
 
     def _owners(self, path: str) -> list[str]:
         """What is on the runner or in the data, a hook has put there from its own settings."""
-        owner = self.owner(path)
+        owner = self._observer.owner(path)
         return list(foreign_hooks(self._run)) if owner in (*self._run.drivers, 'data') else [owner]
 
     def settings(self, slots: Iterable[Slot], calls: list[Call]) -> dict[str, tuple[str, str]]:
@@ -64,12 +60,12 @@ class Judge:
 
     def _digests(self, path: str) -> tuple[str, str]:
         """Of the plain values that an owner was built with, and of its tensors."""
-        observer, survey = self._observer, self._observer.survey_of(path)
-        if path not in self._settings and survey is not None:
+        observer = self._observer
+        if path not in self._settings and observer.has(path):
+            built = observer.as_built
+            survey = built if path in built.holders else observer.survey(path)
             code = own_code(survey.holders[path].kind)
-            marks = list(survey.with_contents(tuple(
-                mark for name, mark in survey.starts[path].items()
-                if (path, name) not in observer.made)))
+            marks = list(survey.with_contents(tuple(survey.starts[path].values())))
             self._settings[path] = digest(ascii([
                 mark for mark in marks if type(mark) in (bool, int, float, str) and (
                     observer.launch.is_literal(mark, code) if type(mark) is str
@@ -85,7 +81,7 @@ class Judge:
     def heeds_start(self, slot: Slot, trace: Trace, saved: Mapping[str, Any], edits: Edits) -> bool:
         """Whether another start is an edit. One that follows from weights or chance need not be."""
         kinds = kinds_in(trace.start)
-        made = trace.made or self._observer.made.get(slot)
+        made = trace.made
         if not (made or 'generator' in kinds or (edits.seed and kinds & {Array, float, 'nest'})):
             return True
         if made == SET_UP and not trace.changes and type(trace.start) in (int, float):
@@ -105,8 +101,10 @@ class Judge:
             if call.trained:
                 continue  # the weights have come back with its work in them
             if edited or (edits.length and _LENGTHS & own_code(type(hook)).names):
-                stale.update(dict.fromkeys(call.flags, 'starts afresh, so that its hook decides '
-                                                       'anew under the edited config'))
+                switched = [slot for slot in call.slots if traces[slot].changes == 1
+                            and self._observer.owner(slot[0]) != call.hook]
+                stale.update(dict.fromkeys([*call.flags, *switched], (
+                    'starts afresh, so that its hook decides anew under the edited config')))
             for slot in call.born:
                 trace = traces.get(slot)
                 if trace and trace.first_step and trace.changes == 1 and (

@@ -1,12 +1,15 @@
 """Tells what belongs to one launch: its times, paths, process ids, handles and secrets."""
 from __future__ import annotations
 
+import contextlib
 import datetime
 import itertools
 import os
 import time
 from pathlib import PurePath
 from typing import Any, Container
+
+import numpy as np
 
 from ...base import attributes, known_classes
 from ...base.bytecode import Code, own_code
@@ -30,10 +33,21 @@ def is_handle(value: Any) -> bool:
         attributes.package_of(base) in known_classes.SYSTEM_PACKAGES for base in kind.__mro__)
 
 
-def texts_in(value: Any) -> set[tuple[str, Any]]:
-    """Each with its place in `value`."""
-    return {(place, leaf) for place, leaf in itertools.islice(leaves(value), _MOST_LEAVES)
-            if type(leaf) in (str, bytes)}
+def texts_in(value: Any) -> dict[str, Any]:
+    """By their places in `value`."""
+    with contextlib.suppress(Exception):  # looking at an object must never break a job
+        return {place: leaf for place, leaf in itertools.islice(leaves(value), _MOST_LEAVES)
+                if type(leaf) in (str, bytes)}
+    return {}
+
+
+def are_predictions(value: Any) -> bool:
+    """For what a validation has filled. That gives one score, or one dict of scores or weights."""
+    if issubclass(type(value), dict):
+        return any(issubclass(type(each), (list, tuple, dict, np.ndarray)) and not (
+            type(each) in (list, tuple) and attributes.ATOMS.issuperset(map(type, each)))
+            for each in dict.values(value))
+    return issubclass(type(value), (list, tuple)) and len(value) > 1
 
 
 def is_time(value: Any, code: Code) -> bool:
@@ -61,14 +75,16 @@ class LaunchValues:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._folders = [str(folder) for folder in (run.work_dir, *run.state.stock_folders)]
-        self.harmless = {name for name, _ in run.model.named_modules()} | set(
-            run.model.state_dict())  # text that is known to be no secret
+        # Text that is known to be no secret.
+        self.harmless: set[Any] = {*dict(run.model.named_modules()),
+                                   *dict(run.model.named_parameters())}
 
     def is_literal(self, text: Any, code: Code) -> bool:
         return text in code.literals or repr(text) in self._run.config_text or any(
             text in own_code(type(hook)).literals for hook in self._run.hooks)
 
-    def holds_one(self, found: Found, code: Code, set_once: bool, kept: Container[Any]) -> bool:
+    def holds_one(self, found: Found, code: Code, set_once: bool,
+                  kept: Container[Any] = ()) -> bool:
         """`kept` is the text that was set once, in a value whose other parts went on changing."""
         values = found.values
         if any(is_time(each, code) or (set_once and _is_process_id(each, code)) for each in values):

@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Container
+from typing import Any, Callable, Container
 
 import torch
 
@@ -13,7 +13,7 @@ from ...base.patching import class_names, has_state, numbered
 from ...run.events import Listener, Step
 from ...run.protocol import Run
 from .holders import GONE, Holder
-from .launch_values import LaunchValues, texts_in
+from .launch_values import LaunchValues, are_predictions, texts_in
 from .survey import Array, Keyed, Slot, Survey, kinds_in
 
 SET_UP, SWITCH = 'set-up', 'switch'
@@ -35,7 +35,14 @@ class Trace:
     busy: bool = False  # it changes all the time, so it is no longer compared
     of_launch: bool = False
     iteration: int = -2  # of its latest change inside a step
-    texts: set[Any] = field(default_factory=set)  # that it was first given
+    texts: dict[str, Any] = field(default_factory=dict)  # by place; None once that has changed
+
+    def note_texts(self, value: Any) -> set[Any]:
+        """Returns the named parts of `value` that have held one text since they were first seen."""
+        now = texts_in(value)
+        self.texts = {place: text if self.texts.get(place, text) == text else None
+                      for place, text in now.items()}
+        return {text for place, text in self.texts.items() if place and not place.endswith(']')}
 
 
 @dataclass
@@ -50,8 +57,8 @@ class Call:
     rebuilt: list[str] = field(default_factory=list)  # the names of structure
     replay: Any = None  # the key of the switch that rebuilds that
 
-    def within(self, kept: Container[Slot]) -> Call:
-        slots, born, flags = ([slot for slot in each if slot in kept]
+    def within(self, kept: Container[Slot], rename: Callable[[Any], Any] = tuple) -> Call:
+        slots, born, flags = ([slot for slot in map(rename, each) if slot in kept]
                               for each in (self.slots, self.born, self.flags))
         return replace(self, slots=slots, born=born, flags=flags)
 
@@ -79,20 +86,13 @@ def _flipped(old: Any, new: Any) -> bool:
     return type(new) is bool and (old is None or old is GONE or type(old) is bool)
 
 
-def _are_predictions(value: Any) -> bool:
-    """A validation gives one score, or one dict of scores. Anything longer is what it scored."""
-    if isinstance(value, dict):
-        return not _is_setting(value) and not all(map(torch.is_tensor, value.values()))
-    return isinstance(value, (list, tuple)) and len(value) > 1
-
-
 class Observer(Listener):
     """Build it before any hook has set itself up, and call `begin` once all have."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self.began = False
-        self.state = self._survey_state()
+        self.as_built = self.state = self._survey_state()
         self.settings = Survey(attributes.is_machinery)
         self.data = Survey(attributes.is_machinery)
         self.launch = LaunchValues(run)
@@ -109,15 +109,33 @@ class Observer(Listener):
     def surveys(self) -> tuple[Survey, ...]:
         return self.state, self.settings, self.data
 
-    def survey_of(self, path: str) -> Survey | None:
-        return next((each for each in self.surveys if path in each.holders), None)
+    def has(self, path: str) -> bool:
+        return any(path in each.holders for each in self.surveys)
+
+    def survey(self, path: str) -> Survey:
+        return next(each for each in self.surveys if path in each.holders)
 
     def holder(self, path: str) -> Holder:
-        return next(each.holders[path] for each in self.surveys if path in each.holders)
+        return self.survey(path).holders[path]
+
+    def owner(self, path: str) -> str:
+        """The layer, the hook or the runner to which an object belongs."""
+        lineage = self.holder(path).lineage
+        return next((each for each in lineage if each.in_model), lineage[-1]).path
+
+    def code_of(self, path: str) -> Code:
+        return own_code(self.holder(self.owner(path)).kind)
+
+    def value(self, slot: Slot) -> Any:
+        return self.holder(slot[0]).fields().get(slot[1], GONE)
 
     def start(self, slot: Slot) -> Any:
-        survey = self.survey_of(slot[0])
-        return self.traces[slot].start if slot in self.traces else survey and survey.start(slot)
+        return self.traces[slot].start if slot in self.traces else self.survey(slot[0]).start(slot)
+
+    def canonical(self, slot: Slot) -> Slot:
+        """Another launch may have met its object in another place first."""
+        path, name = slot
+        return path if self.has(path) else self.state.name_of(self.state.find(path)) or path, name
 
     def _survey_state(self) -> Survey:
         run = self._run
@@ -172,14 +190,14 @@ class Observer(Listener):
         return self.data.settle()
 
     def begin(self) -> None:
-        early, self.state, self.began = self.state.starts, self._survey_state(), True
+        early, self.state, self.began = self.as_built.starts, self._survey_state(), True
         self._survey_settings()
         self._survey_data()
         self._note_made([(path, name) for path, marks in self.state.starts.items()
                          for name, mark in marks.items()
                          if mark != early.get(path, {}).get(name, GONE)], SET_UP)
         for slot, trace in vars(self._run.runner).get(_STARTS, {}).items():
-            if trace.changes and self.survey_of(slot[0]):
+            if trace.changes and self.has(slot[0]):
                 self.traces[slot] = trace
         setattr(self._run.runner, _STARTS, self.traces)
         self._run.listen(self)
@@ -187,8 +205,7 @@ class Observer(Listener):
     def _note_made(self, slots: list[Slot], how: str) -> None:
         """A later launch makes these from other weights, so what may follow from those is kept."""
         for path, name in slots:
-            holder, survey = self.holder(path), self.survey_of(path)
-            assert survey is not None
+            holder, survey = self.holder(path), self.survey(path)
             self.made[path, name], start = how, survey.start((path, name))
             kinds = kinds_in(start)
             measured = {Array} if holder.is_module else {Array, float, 'nest'}
@@ -210,20 +227,22 @@ class Observer(Listener):
                 path in self.data.holders for path, _ in slots):
             made += self._survey_data()
         self._note_made(made, SWITCH)
-        for slot in [slot for slot in self.traces if not self.survey_of(slot[0])]:
+        for slot in [slot for slot in self.traces if not self.has(slot[0])]:
             del self.traces[slot]
 
-    def look(self, hook: str | None = None, touched: Container[Slot] | None = None) -> Call:
+    def look(self, hook: str | None = None, touched: Container[Slot] | None = None,
+             whole: bool = True) -> Call:
         """Note all that has changed since the last look.
 
         Inside a step, `touched` has what the hook is known to have assigned. The rest of the data
-        is then taken to have changed by itself.
+        is then taken to have changed by itself. Without `whole`, only data and settings count.
         """
         if hook is None and self._loader is not self._run.loader:
             self.take_as_built([])  # MMCV's runners go back to their first loader in each epoch
         self.looks += 1
         busy = {slot for slot, trace in self.traces.items() if trace.busy}
-        changed = {**self.state.changes(busy), **self.settings.changes(busy)}
+        changed = self.state.changes(busy) if whole else {}
+        changed.update(self.settings.changes(busy))
         for slot, marks in self.data.changes(busy).items():
             if (hook and (touched is None or slot in touched)) or (
                     type(marks[0]) is Array and slot[0].startswith('data.dataset')):
@@ -255,16 +274,19 @@ class Observer(Listener):
         trace.busy = call.hook is None and trace.changes > 1
         if _flipped(*marks):
             trace.of_launch = holder.instance is holder.kind  # it says what this process has done
-            if call.hook and holder.lineage[-1].path in (call.hook, *self._run.drivers):
+            # A flag that its call does not read guards nothing there, and is plain state.
+            if call.hook and holder.lineage[-1].path in (call.hook, *self._run.drivers) and (
+                    slot[1] not in own_code(holder.kind).unread):
                 call.flags.append(slot)
         if trace.changes == 1:
             call.born.append(slot)
-            value = holder.fields().get(slot[1])
-            trace.first_step, trace.texts = not self.steps, texts_in(value)
+            value = self.value(slot)
+            trace.first_step = not self.steps
+            trace.note_texts(value)
             kinds = kinds_in(marks[1])
             trace.is_number = bool(kinds & {int, float, 'text'}) and Array not in kinds
             trace.of_launch |= self._validating and call.hook is None and (
-                slot[0] in self.state.holders and _are_predictions(value))
+                slot[0] in self.state.holders and are_predictions(value))
             trace.busy = 'iterator' in kinds
 
     def note_assigned(self, slots: list[Slot]) -> None:
@@ -288,16 +310,11 @@ class Observer(Listener):
         self.calls = [*calls, *(call for call in self.calls
                                 if not traces.keys() >= {*call.born, *call.flags})]
 
-    def code_of(self, path: str) -> Code:
-        """Of the module or the hook to which an object belongs."""
-        lineage = self.holder(path).lineage
-        return own_code(next((each for each in lineage if each.is_module), lineage[-1]).kind)
-
     # After two steps it is known what the model changes by itself.
 
     def on_step_outputs(self, run: Run, step: Step) -> None:
         if self.steps < 2:
-            self.launch.harmless.update(text for _, text in texts_in(step.batch))
+            self.launch.harmless.update(texts_in(step.batch).values())
             self.look()
 
     def on_step_end(self, run: Run, step: Step) -> None:

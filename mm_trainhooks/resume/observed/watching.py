@@ -64,7 +64,7 @@ class Watcher:
         """The attribute dicts and the short containers of the hook, the runner and the data."""
         observer = self._observer
         if self._cells.get(path, (None,))[0] != observer.looks:
-            classes = observer.holder(path).kind.__mro__ if observer.survey_of(path) else ()
+            classes = observer.holder(path).kind.__mro__ if observer.has(path) else ()
             cells: list[tuple[str, str | None, Any]] = []
             for holder in (*observer.state.holders.values(), *observer.data.holders.values()):
                 if not holder.is_module and type(holder.instance).__dictoffset__ and (
@@ -124,11 +124,10 @@ class Watcher:
         """The layers, pipelines and the like that it made, which no file can hold."""
         observer, slots = self._observer, []
         for path, name in call.slots:
-            survey, holder = observer.survey_of(path), observer.holder(path)
-            assert survey is not None
+            survey, holder = observer.survey(path), observer.holder(path)
             encoder = Encoder(survey)
             try:
-                encoder.encode(holder.fields().get(name, GONE))
+                encoder.encode(observer.value((path, name)))
                 rebuilt = survey is observer.data and encoder.found.size > _MOST_BYTES_IN_DATA
             except Exception as error:
                 cause = error.value if isinstance(error, UnsaveableError) else None
