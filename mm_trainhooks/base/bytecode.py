@@ -21,8 +21,11 @@ class Code(NamedTuple):
     assigned: frozenset[str]  # the attributes of `self` that it assigns
     reassigned: frozenset[str]  # those that it assigns after the set-up
     always_assigned: frozenset[str]  # by a stage or a forward pass, before any branch
+    assigned_first: frozenset[str]  # by those, before they read it
     tested: frozenset[str]  # as in `if self.x is None` and `hasattr(self, 'x')`
     unread: frozenset[str]  # the stages that assign these do not read them
+    counted: frozenset[str]  # as in `self.x += 1`
+    compared: frozenset[str]  # with `==` or `!=`
 
 
 def _constants(value: Any) -> Iterator[Any]:
@@ -44,29 +47,38 @@ def _read(bases: list[type]) -> Code:
     constants = list(_constants([(each.__code__, each.__defaults__) for each in _functions(bases)]))
     literals = {each for each in constants if type(each) is str}
     names: set[str] = set()
-    always, tested = set(), set(literals)
+    always, first, counted, compared, tested = set(), set(), set(), set(), set(literals)
     stores: dict[str, set[str]] = defaultdict(set)  # by method, as are the loads
     loads: dict[str, set[str]] = defaultdict(set)
     for code in (each for each in constants if isinstance(each, types.CodeType)):
         steps, branched = list(dis.get_instructions(code)), False
         names.update(code.co_names)
-        for step, following in zip(steps, steps[1:]):
+        for before, step, following, after in zip(steps[:1] + steps, steps, steps[1:],
+                                                  steps[2:] + steps[-1:]):
             branched |= 'JUMP' in step.opname
             if following.opname == 'STORE_ATTR' and (
                     'self' in step.argrepr or step.opname in _AUGMENTED):
                 stores[code.co_name].add(following.argval)
-                if code.co_name.startswith(_CALLED_EACH_TIME) and not branched:
-                    always.add(following.argval)
+                if step.opname in _AUGMENTED or before.argrepr == '+' or 'ADD' in before.opname:
+                    counted.add(following.argval)
+                if code.co_name.startswith(_CALLED_EACH_TIME) and (
+                        following.argval not in loads[code.co_name]):
+                    first.add(following.argval)
+                    always.update([following.argval] * (not branched))
             elif step.opname in ('LOAD_ATTR', 'LOAD_METHOD', 'LOAD_CONST'):
                 loads[code.co_name].add(str(step.argval))
                 if following.argrepr == 'None' or any(word in following.opname for word in _TESTS):
                     tested.add(str(step.argval))
+                if any(each.opname == 'COMPARE_OP' and each.argval in ('==', '!=')
+                       for each in (following, after)):
+                    compared.add(str(step.argval))
     later = {method: each for method, each in stores.items() if method not in _SET_UP}
     reassigned = set().union(*later.values())
     guards = set().union(*(each & _reached(method, loads) if method.startswith(_CALLED_EACH_TIME)
                            else each for method, each in later.items()))
     return Code(*map(frozenset, (names, literals, set().union(*stores.values()), reassigned,
-                                 always & reassigned, tested, reassigned - guards)))
+                                 always & reassigned, first, tested, reassigned - guards, counted,
+                                 compared)))
 
 
 def _reached(method: str, loads: dict[str, set[str]]) -> set[str]:

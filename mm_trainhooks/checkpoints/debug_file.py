@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import traceback
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +56,13 @@ class CrashRecorder(Listener):
                 or isinstance(error, UnsupportedError)):
             return
         path = debug_path(run.work_dir, run.step.position.epoch, run.ranks.rank)
+        owner = run.find(store.Owner)
+        write = owner.write if owner else store.write
         try:
             try:
-                store.write(self._record(run, run.step, error, tensors=True), path)
+                write(self._record(run, run.step, error, tensors=True), path)
             except RuntimeError:  # after a device-side assert, nothing can be read from CUDA
-                store.write(self._record(run, run.step, error, tensors=False), path)
+                write(self._record(run, run.step, error, tensors=False), path)
         except Exception as second:  # the original error matters more
             run.logger.error('%s could not be written: %s', path, second)
         else:
@@ -88,5 +91,8 @@ class CrashRecorder(Listener):
             'state_dict': run.model.state_dict() if tensors else {},
         }
         record, conversions = to_plain(record, _readable)
-        record['meta'][format.KEY] = {'format': format.FORMAT, 'conversions': conversions}
+        stamp = record['meta'][format.KEY] = {'format': format.FORMAT, 'conversions': conversions}
+        owner = run.find(store.Owner)
+        if owner is not None:
+            stamp.update(run=owner.run, line=asdict(owner.line))
         return on_cpu(record)

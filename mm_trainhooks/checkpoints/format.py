@@ -48,7 +48,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Stamp:
-    """What the plugin adds to a file's `meta`. A debug file's has only `conversions`."""
+    """What the plugin adds to a file's `meta`. A debug file's has only a few of these."""
 
     writer: str | None = None  # KEY, or 'stock'
     position: Position = Position()
@@ -92,7 +92,9 @@ class Stamp:
             # later. A stamp of the file's own is ahead of `iter` by one at most.
             if stored['position'][0] - meta.get('iter', 0) not in (0, 1):
                 return None
-            values.update(position=Position(*stored['position']), line=Line(**stored['line']))
+            values['position'] = Position(*stored['position'])
+        if 'line' in stored:
+            values['line'] = Line(**stored['line'])
         return cls(**values)
 
     def stored(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -17,8 +18,10 @@ from .lock import is_locked
 
 NAME = 'run_id.json'
 FORMAT = 1
+_MOST_NEIGHBOURS = 5000
 _SHAPE = {'format': shapes.POSITIVE, 'run': str, 'copy': str, 'home': str, 'config': str,
-          'folder': str, 'line': shapes.COUNT}
+          'folder': str, 'outside': [str], 'line': shapes.COUNT, 'launches': shapes.COUNT,
+          'is_mark': bool}
 
 
 def _token() -> str:
@@ -32,7 +35,10 @@ class Identity:
     copy: str = field(default_factory=_token)  # a copy of the work dir gets another
     config: str = ''  # a digest of the latest launch's
     folder: str = '.'  # where that launch kept its resume checkpoints
+    outside: list[str] = field(default_factory=list)  # the folders that it has used elsewhere
     line: int = 0
+    launches: int = 0
+    is_mark: bool = False  # of a folder outside the work dir
 
     @classmethod
     def read(cls, folder: Path) -> Identity | None:
@@ -52,24 +58,34 @@ class Identity:
             return cls.read(folder)
         return None
 
+    def _stored_in(self, folder: Path) -> dict[str, object]:
+        return {'format': FORMAT, **asdict(self), 'is_mark': os.path.realpath(folder) != self.home}
+
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        files.write_json(folder / NAME, {'format': FORMAT, **asdict(self)}, durable=True)
+        files.write_json(folder / NAME, self._stored_in(folder), durable=True)
 
     def write_first(self, folder: Path) -> bool:
         """Of the jobs of a sweep that start together, one gets the folder."""
         folder.mkdir(parents=True, exist_ok=True)
         try:
             with open(folder / NAME, 'x') as file:
-                json.dump({'format': FORMAT, **asdict(self)}, file, indent=2)
+                json.dump(self._stored_in(folder), file, indent=2)
         except FileExistsError:
             return False
         return True
 
-    def also_lives_in(self, home: str) -> bool:
-        other = Identity.peek(Path(home))
-        return other is not None and other.copy == self.copy and not os.path.samefile(
-            home, self.home)
+    def lives_in(self, folder: Path) -> bool:
+        other = Identity.peek(folder)
+        return other is not None and other.copy == self.copy
+
+    def was_renamed(self) -> bool:
+        """Whether its work dir lies beside its old place, as after `mv run run_old`."""
+        with contextlib.suppress(OSError):
+            beside = itertools.islice(Path(self.home).parent.iterdir(), _MOST_NEIGHBOURS)
+            return any(other and other.copy == self.copy and not other.is_mark
+                       for other in map(Identity.peek, beside))
+        return False
 
     def is_training(self) -> bool:
         return is_locked(Path(self.home))

@@ -176,6 +176,11 @@ class Chooser:
         if not automatic or not self._catalog:
             choice = Choice(self._catalog.next_line())
         elif not key:
+            if line.number and line.weights_path and self._edits_since(line, requeued_too=True):
+                raise ResumeError(
+                    f'The newest checkpoints here began with load_from={line.weights_path!r}, and '
+                    'this config has no load_from and trains otherwise. To go on from them, put '
+                    'that load_from back. Give each stage of a training its own work dir.')
             return self.newest()
         elif self._began_with(line, key, digest):
             choice = self.newest()
@@ -258,10 +263,11 @@ class Chooser:
         return Choice(replace(line, start_path=key, start_fingerprint=fingerprint), path, reason,
                       True, new_line, checkpoint, branches=True)
 
-    def _edits_since(self, line: Line) -> list[str]:
+    def _edits_since(self, line: Line, requeued_too: bool = False) -> list[str]:
         """The keys in which this launch trains otherwise than the line did. A requeue has none."""
         entries = self._catalog.along(line)
-        if not entries or any(os.environ.get(name, '0') != '0' for name in _RESTART_COUNTS):
+        requeued = any(os.environ.get(name, '0') != '0' for name in _RESTART_COUNTS)
+        if not entries or (requeued and not requeued_too):
             return []
         seed = entries[0].stamp and entries[0].stamp.launch_seed
         return list(config_diff.edits(_config_of(entries[0].meta), self._config)) or (

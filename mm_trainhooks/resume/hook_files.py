@@ -35,13 +35,13 @@ def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
 
 
 def _versions(folder: Path) -> dict[str, tuple[int, int]]:
-    """The size and the time of each file that a hook may have written."""
+    """The size and the time of each file that a hook may have written, and of each folder."""
     versions = {}
     for entry in _entries(folder):
         with contextlib.suppress(OSError):
-            if entry.is_file(follow_symlinks=False) and not is_checkpoint_name(entry.name):
-                versions[os.path.relpath(entry.path, folder)] = (entry.stat().st_size,
-                                                                 entry.stat().st_mtime_ns)
+            if not entry.is_symlink() and not is_checkpoint_name(entry.name):
+                versions[os.path.relpath(entry.path, folder)] = (
+                    0 if entry.is_dir() else entry.stat().st_size, entry.stat().st_mtime_ns)
     return versions
 
 
@@ -58,7 +58,7 @@ def _mirror(folder: Path, scratch: Path) -> None:
     for name, (size, _) in sorted(_versions(folder).items(), key=lambda item: item[1]):
         room -= size
         with contextlib.suppress(OSError):
-            if room >= 0:
+            if room >= 0 and (folder / name).is_file():
                 shutil.copy2(folder / name, scratch / name)
 
 
@@ -114,6 +114,23 @@ def _open_files(hook: Any) -> list[Any]:
             and isinstance(getattr(value, 'name', None), str) and os.path.isfile(value.name)]
 
 
+@contextlib.contextmanager
+def _refilled(folder: Path) -> Iterator[None]:
+    """A hook that empties the folder as an epoch begins must not lose the first half of it."""
+    def link_if_missing(source: str, target: str) -> None:
+        with contextlib.suppress(OSError):
+            os.link(source, target)
+
+    with tempfile.TemporaryDirectory(prefix='.mm_trainhooks.', dir=folder.parent) as spare:
+        shutil.copytree(folder, spare, True, copy_function=link_if_missing, dirs_exist_ok=True)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(shutil.Error):  # over links that are still there
+                shutil.copytree(spare, folder, True, copy_function=link_if_missing,
+                                dirs_exist_ok=True)
+
+
 class EpochFiles:
     """The files that hooks wrote as the epoch began. A resume in mid-epoch begins it again."""
 
@@ -145,6 +162,9 @@ class EpochFiles:
                         shutil.copyfileobj(file, copy)
                         copy.truncate(size)
                         copy.seek(0)
+            for name in saved or ():
+                if self._run.ranks.is_main and (folder / name).is_dir():
+                    copies.enter_context(_refilled(folder / name))
             before = _versions(folder) if self._run.ranks.is_main else {}
             yield
             after = _versions(folder) if self._run.ranks.is_main else {}
@@ -152,7 +172,8 @@ class EpochFiles:
             # A text file that this rank has not open may be open on another.
             names = [*(name for name in handles if not name.startswith(os.pardir)), *(
                 name for name, version in after.items() if version != before.get(name)
-                and name not in handles and (alone or name.endswith(('.pt', '.pth', '.npy'))))]
+                and name not in handles and (alone or name.endswith(('.pt', '.pth', '.npy'))
+                                             or (folder / name).is_dir()))]
             for name in kept.keys() & set(names):
                 if name in handles:
                     handles[name].flush()

@@ -61,7 +61,8 @@ class Resumer(Listener):
         self._last_status, claim = run.ranks.decide(lambda: self._claim_folders(run))
         self._settings.folder = claim.folder
         self.choice = choice = choosing.choose(run, self._settings, claim)
-        self.owner = Owner(claim.identity.run, choice.line, run.say, choice.named, choice.damaged)
+        self.owner = run.provide(Owner(claim.identity.run, choice.line, run.say, choice.named,
+                                       choice.damaged))
         run.resumed = choice.checkpoint is not None
         launch_seed, self._typed_seed = run.ranks.share((run.seed, choosing.typed_seed(run)))
         self.collector = Collector(run, self._take_over_data(run), self.owner, launch_seed)

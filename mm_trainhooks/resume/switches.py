@@ -11,6 +11,7 @@ from ..base.contents import digest
 from ..base.devices import gpu_or_none
 from ..base.patching import class_names
 from ..base.text import name_some
+from ..base.torch_internals import callbacks_of
 from ..data.pipelines import nested_datasets, transforms
 from ..data.seeding import generator_states, restore_generators
 from ..run.events import Position
@@ -24,6 +25,7 @@ from .observed.watching import GROUPS, Watcher
 BEGIN, END, VALIDATED = 'before_train_epoch', 'after_train_epoch', 'after_val_epoch'
 _ORDER = {VALIDATED: -1, BEGIN: 0, END: 1}  # for one value of the runner's `epoch`
 _IN_A_STEP = ('before_train_iter', 'after_train_iter')
+_FOR_WANT_OF_STATE = (AttributeError, LookupError, TypeError, ValueError)
 Key = Tuple[int, int, str, int]  # the epoch, the stage, the hook and the iteration
 _MADE = '_mm_trainhooks_switches'  # on the runner, which may train again in this process
 
@@ -49,6 +51,8 @@ class Switches:
         self._counts: dict[str, dict[str, Any]] = {}
         self._saved: dict[str, Any] = {}  # of the epoch that hooks are about to begin again
         self._begun: set[str] = set()  # the hooks for which a replay has begun this epoch
+        self._resumed_epoch: int | None = None
+        self._resting: set[str] = set()  # the hooks that cannot go on in the middle of that epoch
         self.gaps: list[str] = []
 
     def _method(self, stage: str) -> str:
@@ -72,6 +76,8 @@ class Switches:
               **kwargs: Any) -> Any:
         if self._calling:
             return method(*args, **kwargs)
+        if path in self._resting and self._is_in_resumed_epoch(stage):
+            return None
         results: list[Any] = [None]
         self._calling = True
         try:
@@ -84,9 +90,21 @@ class Switches:
                 self._begun.remove(path)
             else:
                 self._between_steps(path, hook, stage, call)
+        except _FOR_WANT_OF_STATE as error:
+            if path not in self._carrier.incomplete or not self._is_in_resumed_epoch(stage):
+                raise
+            # The stacks resume only between epochs, so a hook may set itself up in a first batch.
+            self._resting.add(path)
+            self._run.logger.warning(
+                f'{traceback.format_exc()}Not bit-exact: {type(hook).__name__} raised '
+                f'{type(error).__name__}, after a resume that could not bring back all of its '
+                'state. It is not called again until the next epoch begins.')
         finally:
             self._calling = False
         return results[0]
+
+    def _is_in_resumed_epoch(self, stage: str) -> bool:
+        return stage not in (BEGIN, VALIDATED) and self._run.runner.epoch == self._resumed_epoch
 
     def _note_unrepeatable(self, hook: Any, call: Call | None) -> None:
         if call is not None and GROUPS in call.rebuilt:  # they come back by their parameters' names
@@ -110,6 +128,7 @@ class Switches:
                 stage == BEGIN) else contextlib.nullcontext():
             call = self._watcher.between_steps(path, method)
         if stage == BEGIN:
+            observer.renewed[path] = call.slots
             self._counts[path] = {name: value for name, value in fields.items()
                                   if type(value) in (int, float) and (path, name) in call.slots}
         if stage == VALIDATED:  # a replay has no scores to give it
@@ -145,20 +164,23 @@ class Switches:
         return {name: value for name, value in fields.items()
                 if (name in code.reassigned or (path, name) in observer.traces)
                 and type(value) in (bool, int, float, str)
-                and not observer.launch.holds_one(Found(values=[value]), code, set_once=True)}
+                and not observer.launch.holds_one(Found(values=[value]), code, name, True)}
 
     def _outline(self) -> str:
         run, dataset = self._run, self._run.loader.dataset
         parts = (*nested_datasets(dataset), *transforms(dataset), *run.model.modules(), *run.hooks,
                  *run.schedulers)
-        return digest(repr([[each.__class__.__name__ for each in parts], [
-            len(group['params']) for each in run.optimizers for group in each.param_groups]]))
+        return digest(repr([
+            [each.__class__.__name__ for each in parts], list(run.model.state_dict()),
+            [len(callbacks_of(each)) for each in run.model.modules()],
+            [len(group['params']) for each in run.optimizers for group in each.param_groups]]))
 
     def state_dict(self) -> dict[str, Any]:
         return {'records': self._records, 'groups': self._added_groups(), 'counts': self._counts,
                 'files': self._files.state_dict()}
 
     def expect_epoch_again(self, saved: dict[str, Any]) -> None:
+        self._resumed_epoch = self._run.position.epoch if self._run.by_epoch else None
         self._saved = {key: {path: value for path, value in saved.get(key, {}).items()
                              if path not in self._begun} for key in ('counts', 'files')}
 

@@ -188,6 +188,11 @@ class Run(ABC):
                 self.listen(instance)
         return self._shared[kind]
 
+    def provide(self, instance: T) -> T:
+        """For shared machinery that takes more than the run to build."""
+        self._shared[type(instance)] = instance
+        return instance
+
     def find(self, kind: type[T]) -> T | None:
         return self._shared.get(kind)
 

@@ -16,7 +16,7 @@ from ..base.arguments import is_url
 from ..base.patching import Patches, class_names, has_state, numbered
 from ..checkpoints import reading
 from ..checkpoints.rank_state import Attributes
-from ..resume.resumer import Resumer
+from ..checkpoints.store import Owner
 from ..run.events import Listener
 from ..run.protocol import Run
 from ..run.state import Checkpoint
@@ -101,12 +101,12 @@ class PruningGuard(Listener):
     """Keeps the stack's hooks from deleting what another line wrote, or what the user has named."""
 
     def on_ready(self, run: Run) -> None:
-        resumer = run.find(Resumer)
-        if resumer is None:
+        owner = run.find(Owner)
+        if owner is None:
             return
 
         def remove(original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
-            if resumer.owner.may_remove(Path(path)):
+            if owner.may_remove(Path(path)):
                 original(path, *args, **kwargs)
             else:
                 run.warn_once(str(path), f'{path} is kept, because it was not written in this '
@@ -131,7 +131,7 @@ def set_hyperparameters(groups: Iterable[dict[str, Any]], values: list[dict[str,
 @contextlib.contextmanager
 def writing_safely(run: Run) -> Iterator[None]:
     """In here, the runner's `save_checkpoint` is atomic, and spares other lines' files."""
-    runner, resumer = run.runner, run.find(Resumer)
+    runner, owner = run.runner, run.find(Owner)
 
     def write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         name = kwargs.get('filename', args[1] if len(args) > 1 else None)
@@ -144,8 +144,8 @@ def writing_safely(run: Run) -> Iterator[None]:
                 result = original(args[0], str(partial), *args[2:], **kwargs)
             with open(partial, 'rb') as file:
                 os.fsync(file.fileno())
-            if resumer is not None:
-                resumer.owner.make_room(Path(name))
+            if owner is not None:
+                owner.make_room(Path(name))
         return result
 
     patches = Patches()

@@ -23,7 +23,7 @@ class Reporter:
         self._run = run
         self._folder_lock = folder_lock
         self._lock = threading.Lock()  # the heartbeat comes from another thread
-        self._fields = {**status.of_new_launch(run.work_dir, launch_id),
+        self._fields = {**status.of_new_launch(run.work_dir, launch_id, run.warn),
                         'locked': folder_lock.supported}
         self.fields = MappingProxyType(self._fields)  # changed only by `note` and `update`
         self._began: tuple[float, int] | None = None

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 import torch
 
-from harness import STACK, Job, idioms  # noqa: F401 - registers the hooks
+from harness import STACK, Job, idioms, toy
 
 RESUME = dict(type='AutoResumeHook')
 on_mmengine = pytest.mark.skipif(STACK != 'engine', reason='MMCV 1.x has no such feature')
@@ -80,17 +80,43 @@ def test_times_paths_and_process_ids_stay_with_their_launch(tmp_path):
         node.mkdir()
         return job.launch(env={'NODE': str(node)}, **changes).log
 
-    job, copied = (job_with(tmp_path / name, dict(type='OfItsLaunch'), dict(type='TimesItself'))
-                   for name in ('original', 'copy'))
+    job, copied = (job_with(tmp_path / name, dict(type='OfItsLaunch'), dict(type='TimesItself'),
+                            dict(type='KeepsTwoFiles')) for name in ('original', 'copy'))
     log = launch(job, at={5: 'SIGTERM'}, expect=75)
-    assert ('OfItsLaunch.began, OfItsLaunch.ticks, OfItsLaunch.pid, OfItsLaunch.folder, '
-            'OfItsLaunch.files') in log
+    assert 'OfItsLaunch.began, OfItsLaunch.ticks, OfItsLaunch.pid, OfItsLaunch.folder' in log
+    assert 'starts KeepsTwoFiles.scores afresh, together with KeepsTwoFiles.paths' in log
     shutil.copytree(job.work_dir, copied.work_dir, symlinks=True)
     launch(copied)
     old, new = job.events('launch')[-1], copied.events('launch')[0]
     assert new['began'] > old['began'] and new['ticks'] > old['ticks'] and new['own']
     assert new['steps'] == 6
     assert sorted(path.name for path in job.work_dir.glob('weights*')) == ['weights4', 'weights5']
+
+
+def test_a_hook_that_cannot_go_on_in_mid_epoch_rests_and_loses_no_file(tmp_path):
+    job = job_with(tmp_path, dict(type='SetsUpInAFirstBatch'), epochs=2)
+    job.launch(at={5: 'SIGTERM'}, expect=75)
+    assert 'Not bit-exact: SetsUpInAFirstBatch raised AttributeError' in job.launch().log
+    assert [len(list(job.work_dir.glob(f'pictures{epoch}/*'))) for epoch in (0, 1)] == [5, 12]
+
+
+@pytest.mark.parametrize('hooks, scale', [
+    ([dict(type='Freezes', start=100), dict(type='Stages', scales=[0.1, 0.9])], 0.9), ([], 1.0)],
+    ids=['edited', 'removed'])
+def test_what_a_hook_did_goes_when_the_hook_is_edited_or_removed(tmp_path, hooks, scale):
+    def note(runner):
+        net = idioms.net_of(runner)
+        toy.record('net', scale=net.scale, trains=net.head.weight.requires_grad)
+
+    job = Job(tmp_path, net='harness.composed.Net', epochs=1, validate=False, hooks=[
+        RESUME, dict(type='Freezes', start=4), dict(type='Stages', scales=[0.1, 0.5])])
+    job.launch(at={7: 'SIGTERM'}, expect=75)
+    assert 'has been edited or removed' in job.launch(hooks=[RESUME, *hooks], at={9: note}).log
+    assert job.events('net') == [dict(event='net', scale=scale, trains=True)]
+
+
+def test_structure_that_is_built_and_taken_down_in_each_epoch(tmp_path):
+    job_with(tmp_path, dict(type='PrunesForAnEpoch'), epochs=3).assert_exact_over(29)
 
 
 def all_bytes(path):
@@ -110,7 +136,7 @@ def test_no_secret_is_saved_or_logged_and_a_new_one_is_used(tmp_path):
 
     job = job_with(tmp_path, dict(type='Notifies'), stock_checkpoints=4)
     log = launch(1, at={5: 'SIGTERM'}, expect=75)
-    assert 'Notifies.headers, Notifies.client' in log and 'made-up' not in log + launch(2)
+    assert 'Notifies.headers' in log and 'made-up' not in log + launch(2)
     assert job.events('keys')[5] == dict(
         event='keys', used=['made-up-first-2', 'Bearer made-up-second-2', 'made-up-token-2'],
         calls=6, phase='second')

@@ -43,6 +43,13 @@ def test_only_the_first_worker_of_a_run_compiles(job):
     assert not list(job.folder.glob('project/**/*.nb?'))
 
 
+def test_the_cache_can_be_turned_off(job):
+    for iteration in (1, 2):
+        hooks = [dict(type='AutoResumeHook', numba_cache=False)]
+        assert last_load(job, iteration, hooks=hooks) == (1, 0.5)
+    assert not (job.work_dir / 'numba_cache').exists()
+
+
 def test_a_stale_torn_or_foreign_cache_costs_only_time(job):
     last_load(job, 1)
     (job.folder / 'project/sizes.py').write_text('FACTOR = 0.25\n')  # two files from `augment`

@@ -84,6 +84,37 @@ def test_a_lost_work_dir_and_a_new_out_dir_go_on(tmp_path):
     job.assert_same_as_uninterrupted(hooks=[RESUME])
 
 
+def test_a_work_dir_that_was_put_aside_is_not_taken_for_a_lost_one(tmp_path):
+    job = Job(tmp_path, hooks=[{**RESUME, 'out_dir': str(tmp_path / 'big')}], epochs=1)
+    job.launch(at={5: 'SIGTERM'}, expect=75)
+    before = contents(tmp_path / 'big')
+    job.work_dir.rename(tmp_path / 'work_old')
+    assert first_iteration(job) == 0
+    assert before.items() <= contents(tmp_path / 'big').items()
+
+
+def test_a_run_whose_checkpoint_is_out_of_reach_does_not_start_over_unasked(tmp_path):
+    hooks = [{**RESUME, 'out_dir': str(tmp_path / 'big'), 'keep': 1}]
+    job, copied = (Job(tmp_path / name, hooks=hooks, epochs=1) for name in 'ab')
+    job.launch(at={3: 'SIGTERM'}, expect=75)
+    shutil.copytree(job.work_dir, copied.work_dir, symlinks=True)
+    job.launch(at={6: 'SIGTERM'}, expect=75, lr=0.01)
+    (tmp_path / 'big').rename(tmp_path / 'away')
+    assert 'which is not there' in job.launch(expect=1).log
+    (tmp_path / 'away').rename(tmp_path / 'big')
+    assert 'which is not there' in copied.launch(expect=1).log
+    (copied.work_dir / 'run_id.json').unlink()
+    assert (first_iteration(copied), first_iteration(job, lr=0.01)) == (0, 6)
+
+
+def test_stock_checkpoints_are_found_after_their_out_dir_is_edited(tmp_path):
+    job = Job(tmp_path, epochs=2, validate=False)
+    job.launch(at={13: 'SIGKILL'}, expect=-9, config=stock_hook(out_dir=str(tmp_path / 'first')))
+    for path in job.checkpoints:
+        path.unlink()
+    assert first_iteration(job, config=stock_hook(out_dir=str(tmp_path / 'second'))) == 12
+
+
 def test_a_corrected_load_from_starts_a_new_line_and_a_moved_one_does_not(tmp_path):
     wrong, right = (save_weights(tmp_path / f'{seed}.pth', seed) for seed in (1, 2))
     job = Job(tmp_path, epochs=1)
@@ -103,6 +134,7 @@ def test_a_second_stage_in_the_same_work_dir_keeps_the_file_that_it_starts_from(
     data = final.read_bytes()
     options = dict(load_from=str(final), epochs=2, samples=20, hooks=[{**RESUME, 'save_every': 1}])
     assert first_iteration(job, at={7: 'SIGTERM'}, expect=75, **options) == 0
+    assert 'Give each stage of a training its own work dir' in job.launch(expect=1).log
     assert first_iteration(job, **options) == 7
     assert final.read_bytes() == data
 

@@ -71,7 +71,7 @@ def test_no_more_reads_or_collectives_than_with_grad_checker(tmp_path):
 
 
 @pytest.mark.parametrize('options', [
-    {}, dict(workers=2, loop='iter'), dict(others=[dict(type='PrefetchHook')])], ids=str)
+    {}, dict(workers=2, loop='iter'), dict(workers=1, others=[dict(type='PrefetchHook')])], ids=str)
 def test_a_corrupt_sample_is_replaced_and_named_once(tmp_path, options):
     job = troubled(tmp_path, dict(corrupt=[7]), **options)
     log = job.launch().log

@@ -91,11 +91,11 @@ def clipping(runner):
 
 
 def draw_parts(draw):
-    """Nothing can see a global change but by its flag, and a loader is only replaced in time."""
+    """Nothing can see a global change but by its guard, and a loader is only replaced in time."""
     while True:
         stage, guard, change, file = (draw.choice(list(each))
                                       for each in (STAGES, GUARDS, CHANGES, FILES))
-        if (change != 'a global' or 'flag' in guard) and (
+        if (change != 'a global' or 'flag' in guard or guard == 'a stage') and (
                 change != 'the loader' or stage == 'before_train_epoch'):
             return stage, guard, change, file
 

@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import torch
+from torch.nn.utils import prune
 
 from . import toy
 from .composed import clipping
@@ -144,7 +145,7 @@ class OfItsLaunch(Hook):
 
     def __init__(self):
         self.began = self.ticks = self.pid = self.folder = None
-        self.files, self.steps = [], 0
+        self.steps = 0
 
     def after_train_iter(self, runner, **_):
         if self.began is None:
@@ -156,13 +157,24 @@ class OfItsLaunch(Hook):
         if self.folder is None:
             self.folder = tempfile.mkdtemp(dir=os.environ['NODE'])
         self.steps += 1
-        self.files.append((self.steps, f'{runner.work_dir}/weights{self.steps}'))
         shutil.copy(__file__, f'{self.folder}/last')
-        shutil.copy(__file__, self.files[-1][1])
-        if len(self.files) > 2:
-            os.remove(self.files.pop(0)[1])
         toy.record('launch', began=self.began, ticks=self.ticks, own=self.pid == os.getpid(),
                    steps=self.steps)
+
+
+@hook
+class KeepsTwoFiles(Hook):
+    def __init__(self):
+        self.scores, self.paths = [], []
+
+    def after_train_iter(self, runner, **_):
+        self.scores.append(runner.iter)
+        self.paths.append(f'{runner.work_dir}/weights{runner.iter + 1}')
+        shutil.copy(__file__, self.paths[-1])
+        if len(self.scores) > 2:
+            del self.scores[0]
+            os.remove(self.paths.pop(0))
+        assert len(self.scores) == len(self.paths)
 
 
 @hook
@@ -172,10 +184,54 @@ class TimesItself(Hook):
     steps = 0
 
     def after_train_iter(self, runner, **_):
-        if self.steps == 0:
-            self.began = time.time()
         self.steps += 1
-        assert time.time() >= self.began
+        if self.steps == 3:
+            self.began = time.time()
+        assert self.steps < 3 or time.time() >= self.began
+
+
+@hook
+class SetsUpInAFirstBatch(Hook):
+    """It also empties its folder as each epoch begins."""
+
+    def before_train_epoch(self, runner):
+        shutil.rmtree(f'{runner.work_dir}/pictures{runner.epoch}', ignore_errors=True)
+        os.mkdir(f'{runner.work_dir}/pictures{runner.epoch}')
+
+    def after_train_iter(self, runner, **_):
+        if runner.iter % 12 == 0:
+            self.folder = f'{runner.work_dir}/pictures{runner.epoch}'
+        shutil.copy(__file__, f'{self.folder}/{runner.iter}')
+
+
+@hook
+class Freezes(Hook):
+    def __init__(self, start):
+        self.start = start
+
+    def before_train_iter(self, runner, **_):
+        if runner.iter >= self.start:
+            net_of(runner).head.requires_grad_(False)
+
+
+@hook
+class Stages(Hook):
+    def __init__(self, scales):
+        self.scales, self.stage = scales, None
+
+    def before_train_iter(self, runner, **_):
+        if self.stage != min(runner.iter // 3, 1):
+            self.stage = min(runner.iter // 3, 1)
+            net_of(runner).scale = self.scales[self.stage]
+
+
+@hook
+class PrunesForAnEpoch(Hook):
+    def before_train_epoch(self, runner):
+        prune.l1_unstructured(net_of(runner).head, 'weight', 0.2)
+
+    def after_train_epoch(self, runner):
+        prune.remove(net_of(runner).head, 'weight')
 
 
 @hook
@@ -188,9 +244,10 @@ class Notifies(Hook):
     def after_train_iter(self, runner, **_):
         if self.headers is None:
             self.headers = {'Authorization': 'Bearer ' + os.environ['SECOND_KEY']}
+        with open(os.environ['KEY_FILE']) as file:
+            self.rotating = f'{file.read()}-{runner.iter}'
         if self.client is None:
-            with open(os.environ['KEY_FILE']) as file:
-                self.client = {'token': file.read(), 'calls': 0}
+            self.client = {'token': self.rotating.rpartition('-')[0], 'calls': 0}
         self.client['calls'] += 1
         self.session['calls'] += 1
         if runner.iter == 2:

@@ -22,7 +22,8 @@ from .values import Decoder, Encoder, Found, MisfitError, UnsaveableError
 INDEX = 'observed'  # the name of a part; each holder's is `observed:PATH`
 Changes = Dict[Slot, Any]  # as `merging.py` has them
 
-_HISTORY = ('changes', 'made', 'first_step', 'is_number', 'busy')  # the part of a trace in a file
+# The part of a trace that a file has.
+_HISTORY = ('changes', 'made', 'first_step', 'has_numbers', 'has_arrays', 'authors', 'busy')
 _SPARE_BYTES = 256 * 2**20
 _COPIES_OF_WEIGHTS = 2
 _REMEDY = 'give the owner of such state a state_dict to keep it, or name it in `forget`'
@@ -35,6 +36,7 @@ class Carrier(Listener):
         self._judge = Judge(run, observer)
         self._evaluating: list[str] | None = None
         self.restored: set[Slot] = set()
+        self.incomplete: set[str] = set()  # the owners that have not got all of their state back
         self.size = 0  # of what was last collected, as are the next three
         self.carried: list[str] = []
         self.of_the_launch: list[str] = []
@@ -67,11 +69,13 @@ class Carrier(Listener):
         # Where the user has forgotten a flag, its effects go with it unannounced.
         silent = {slot for call in calls if any(map(self._forgets, call.within(traces).flags))
                   for slot in call.slots}
-        names = self._labels(slot for slot in dropped if slot not in silent)
         gaps = [name_some(dict.fromkeys(reasons), 6)] if reasons else []
-        if names:
-            gaps.append(f'a resume starts {name_some(names)} afresh, because it cannot bring back, '
-                        'or did not see, all that was set in the same call')
+        for cause in dict.fromkeys(dropped.values()):
+            names = self._labels(slot for slot in dropped
+                                 if dropped[slot] == cause and slot not in silent)
+            why = (f'together with {self._labels([cause])[0]}' if cause else
+                   'because nothing that it guards was seen to come back')
+            gaps += [f'a resume starts {name_some(names)} afresh, {why}'] if names else []
         return gaps
 
     # Saving.
@@ -103,7 +107,11 @@ class Carrier(Listener):
         in_epoch = self._carry and run.by_epoch and run.position.inner_iter and run.model.training
         return {**parts, INDEX: {
             'paths': [name[len(INDEX) + 1:] for name in parts], 'gaps': self.gaps,
-            'calls': list(map(asdict, calls)), 'settings': self._judge.settings(changes, calls),
+            'calls': list(map(asdict, calls)),
+            'settings': self._judge.settings(
+                {slot: observer.traces[slot] for slot in changes}, calls),
+            'incomplete': sorted({observer.owner(slot[0]) for slot, trace in observer.traces.items()
+                                  if trace.changes and slot not in changes}),
             'evaluating': [path for path, holder in observer.state.holders.items()
                            if in_epoch and holder.in_model and not holder.instance.training]}}
 
@@ -140,8 +148,11 @@ class Carrier(Listener):
             change = 'value', encoder.survey.digest(trace.start), encoder.encode(value)
         else:
             return 'large', encoder.survey.digest(trace.start)  # it is only compared
-        of_the_launch = observer.launch.holds_one(encoder.found, observer.code_of(slot[0]),
-                                                  trace.changes <= 1, trace.note_texts(value))
+        # A hook may read a new key from time to time, where a model gets the names of new samples.
+        kept = trace.note_texts(value) if observer.owner(slot[0]).startswith('model') else {
+            text for place, text in texts_in(value).items() if not place.endswith(']')}
+        of_the_launch = observer.launch.holds_one(encoder.found, observer.code_of(slot[0]), slot[1],
+                                                  trace.changes <= 1, kept)
         return None if of_the_launch else change
 
     def _why_unsaved(self, slot: Slot, error: Exception) -> str:
@@ -150,9 +161,10 @@ class Carrier(Listener):
         why = (f'the {slot[1]} of {holder.kind.__name__} changed inside an epoch'
                if slot[1] in (PARAMETERS, CALLBACKS, METHODS) else
                f'{holder.label(slot[1])} holds {what}, which cannot be saved')
-        hooks = [call.hook for call in observer.calls if call.hook and slot in call.born]
-        names = name_some(dict.fromkeys(path.split('.')[1] for path in hooks or observer.in_steps))
-        if names and not slot[0].startswith('hook.'):
+        hooks = observer.traces[slot].authors or observer.in_steps
+        if hooks and not slot[0].startswith('hook.') and (
+                slot[1] not in observer.code_of(slot[0]).reassigned):
+            names = name_some(dict.fromkeys(path.split('.')[1] for path in hooks))
             why += f' (hooks that may have done that: {names})'
         return why
 
@@ -216,6 +228,8 @@ class Carrier(Listener):
             if 'calls' in index:  # format 2 may hold a secret, which must not be saved again
                 observer.launch.harmless.update(texts_in(observer.value(slot)).values())
         self.restored = set(changes)
+        self.incomplete = {*index.get('incomplete', ()),
+                           *(observer.owner(path) for path, _ in traces.keys() - changes.keys())}
         observer.adopt({slot: traces[slot] for slot in changes},
                        [call for call in calls if self.restored.issuperset(call.flags)])
         return [*index['gaps'], *gaps]

@@ -53,8 +53,9 @@ class Judge:
         owner = self._observer.owner(path)
         return list(foreign_hooks(self._run)) if owner in (*self._run.drivers, 'data') else [owner]
 
-    def settings(self, slots: Iterable[Slot], calls: list[Call]) -> dict[str, tuple[str, str]]:
-        paths = {*(owner for path, _ in slots for owner in self._owners(path)),
+    def settings(self, traces: Mapping[Slot, Trace], calls: list[Call]) -> dict[str, Any]:
+        paths = {*(owner for (path, _), trace in traces.items()
+                   for owner in (*self._owners(path), *trace.authors)),
                  *(call.hook for call in calls if call.hook)}
         return {path: self._digests(path) for path in sorted(paths)}
 
@@ -94,21 +95,23 @@ class Judge:
     def stale(self, traces: dict[Slot, Trace], calls: list[Call], saved: Mapping[str, Any],
               edits: Edits) -> dict[Slot, str]:
         """What was decided once from settings that have been edited since, with the reason."""
-        stale = {}
-        for call in calls:
-            hook = foreign_hooks(self._run).get(call.hook or '')
-            edited = self._edited([call.hook or ''], saved, edits)
-            if call.trained:
-                continue  # the weights have come back with its work in them
-            if edited or (edits.length and _LENGTHS & own_code(type(hook)).names):
-                switched = [slot for slot in call.slots if traces[slot].changes == 1
-                            and self._observer.owner(slot[0]) != call.hook]
-                stale.update(dict.fromkeys([*call.flags, *switched], (
-                    'starts afresh, so that its hook decides anew under the edited config')))
-            for slot in call.born:
-                trace = traces.get(slot)
-                if trace and trace.first_step and trace.changes == 1 and (
-                        edited or self._edited(self._owners(slot[0]), saved, edits)
-                        or (edits.schedule and trace.is_number)):
-                    stale[slot] = 'is made anew, because what it was made from has been edited'
-        return stale
+        hooks, owner = foreign_hooks(self._run), self._observer.owner
+        edited = {path for path in saved if path.startswith('hook.') and (
+            self._edited([path], saved, edits)
+            or (edits.length and _LENGTHS & own_code(type(hooks.get(path))).names))}
+        # The weights have come back with the work of these calls in them.
+        settled = {slot for call in calls if call.trained for slot in call.slots}
+        switched = {slot for slot, trace in traces.items() if edited.intersection(trace.authors)}
+        restarted = edited & {author for slot in switched - settled
+                              for author in traces[slot].authors}
+        stale = dict.fromkeys([
+            *switched, *(slot for call in calls if call.hook in edited for slot in call.flags),
+            *(slot for slot, trace in traces.items() if trace.changes and not trace.has_arrays
+              and owner(slot[0]) in restarted)],
+            'starts afresh, because the hook that sets it has been edited or removed')
+        for slot, trace in traces.items():
+            if trace.first_step and trace.changes == 1 and (
+                    self._edited(self._owners(slot[0]), saved, edits)
+                    or (edits.schedule and trace.has_numbers and not trace.has_arrays)):
+                stale[slot] = 'is made anew, because what it was made from has been edited'
+        return {slot: why for slot, why in stale.items() if slot not in settled}

@@ -83,11 +83,13 @@ class LaunchValues:
         return text in code.literals or repr(text) in self._run.config_text or any(
             text in own_code(type(hook)).literals for hook in self._run.hooks)
 
-    def holds_one(self, found: Found, code: Code, set_once: bool,
+    def holds_one(self, found: Found, code: Code, name: str, set_once: bool,
                   kept: Container[Any] = ()) -> bool:
-        """`kept` is the text that was set once, in a value whose other parts went on changing."""
+        """`kept` is the text that counts as set once, in a value that went on changing."""
         values = found.values
-        if any(is_time(each, code) or (set_once and _is_process_id(each, code)) for each in values):
+        if name not in code.counted and any(
+                is_time(each, code) or (set_once and _is_process_id(each, code))
+                for each in values):
             return True
         texts = {each: is_key for is_key, items in ((True, found.keys), (False, values))
                  for each in items if isinstance(each, (str, bytes, PurePath))}

@@ -12,7 +12,7 @@ from ...base.known_classes import BOOKKEEPERS, ON_ANY_STEPPER
 from ...base.patching import class_names, has_state, numbered
 from ...run.events import Listener, Step
 from ...run.protocol import Run
-from .holders import GONE, Holder
+from .holders import GONE, TRAINABLE, Holder
 from .launch_values import LaunchValues, are_predictions, texts_in
 from .survey import Array, Keyed, Slot, Survey, kinds_in
 
@@ -31,8 +31,11 @@ class Trace:
     changes: int = 0
     made: str | None = None  # by code that runs again in each launch
     first_step: bool = False  # has set it
-    is_number: bool = False  # or a container of numbers, as it was first set
+    has_numbers: bool = False  # these two are of the value that it was first set to
+    has_arrays: bool = False
+    authors: list[str] = field(default_factory=list)  # the hooks that change it from outside
     busy: bool = False  # it changes all the time, so it is no longer compared
+    each_step: bool = False  # a hook assigns it in step after step
     of_launch: bool = False
     iteration: int = -2  # of its latest change inside a step
     texts: dict[str, Any] = field(default_factory=dict)  # by place; None once that has changed
@@ -101,6 +104,7 @@ class Observer(Listener):
         self.calls: list[Call] = []
         self.steps = self.looks = 0
         self.in_steps: list[str] = []  # the hooks that act inside a step
+        self.renewed: dict[str, list[Slot]] = {}  # by each hook, as this epoch began
         self._loader: Any = None
         self._unseen: dict[Slot, Any] = {}  # with the workers that were running at the change
         self._validating = False
@@ -271,23 +275,39 @@ class Observer(Listener):
         holder = self.holder(slot[0])
         trace = self.traces.setdefault(slot, Trace(self.start(slot), made=self.made.get(slot)))
         trace.changes += 1
-        trace.busy = call.hook is None and trace.changes > 1
+        trace.busy = trace.changes > 1 and (
+            call.hook is None or (self.steps < 2 and self._run.step is not None))
+        code, owner = own_code(holder.kind), self.owner(slot[0])
         if _flipped(*marks):
             trace.of_launch = holder.instance is holder.kind  # it says what this process has done
-            # A flag that its call does not read guards nothing there, and is plain state.
-            if call.hook and holder.lineage[-1].path in (call.hook, *self._run.drivers) and (
-                    slot[1] not in own_code(holder.kind).unread):
-                call.flags.append(slot)
+        # A stage, as in `if self.stage != 2`, is a flag too. One that is not read guards nothing.
+        if call.hook and owner in (call.hook, *self._run.drivers) and (
+                slot[1] not in code.unread) and (
+                _flipped(*marks) or (type(marks[1]) in (int, str)
+                                     and slot[1] in code.compared - code.counted)):
+            call.flags.append(slot)
+        authors = [call.hook] if call.hook else self._suspects(slot) if trace.changes == 1 else []
+        trace.authors = sorted({*trace.authors, *authors} - {owner})
         if trace.changes == 1:
             call.born.append(slot)
             value = self.value(slot)
             trace.first_step = not self.steps
             trace.note_texts(value)
+            if self._validating and owner.startswith('model'):  # such as the name of a scene
+                self.launch.harmless.update(texts_in(value).values())
             kinds = kinds_in(marks[1])
-            trace.is_number = bool(kinds & {int, float, 'text'}) and Array not in kinds
+            trace.has_numbers, trace.has_arrays = bool(kinds & {int, float, 'text'}), Array in kinds
             trace.of_launch |= self._validating and call.hook is None and (
                 slot[0] in self.state.holders and are_predictions(value))
             trace.busy = 'iterator' in kinds
+
+    def _suspects(self, slot: Slot) -> list[str]:
+        """Inside a step, a hook with no state of its own shows only by what its code names."""
+        if self.steps < 2 or slot[1] in own_code(self.holder(slot[0]).kind).reassigned:
+            return []
+        names = {'requires_grad', 'requires_grad_'} if slot[1] == TRAINABLE else {slot[1]}
+        return [path for path, hook in foreign_hooks(self._run).items()
+                if path in self.in_steps and names & own_code(type(hook)).names]
 
     def note_assigned(self, slots: list[Slot]) -> None:
         """What a hook assigns in step after step is plain state, and guards nothing."""
@@ -297,7 +317,7 @@ class Observer(Listener):
             trace.changes = max(trace.changes, 1 + (trace.iteration >= 0))
             trace.busy |= trace.changes >= _MOST_CHANGES_FOLLOWED
             if now - trace.iteration <= 1:
-                trace.busy = True
+                trace.busy = trace.each_step = True
                 for call in self.calls:
                     call.flags = [each for each in call.flags if each != slot]
             trace.iteration = now
@@ -310,7 +330,7 @@ class Observer(Listener):
         self.calls = [*calls, *(call for call in self.calls
                                 if not traces.keys() >= {*call.born, *call.flags})]
 
-    # After two steps it is known what the model changes by itself.
+    # After two steps it is known what the model changes by itself, and what each hook does.
 
     def on_step_outputs(self, run: Run, step: Step) -> None:
         if self.steps < 2:

@@ -39,7 +39,7 @@ class Watcher:
         return self._judge(self._observer.look(path), assembly, training)
 
     def inside_a_step(self, path: str, hook: Any, call: Callable[[], None]) -> Call | None:
-        """Everything is looked at only after a call that has assigned something rare."""
+        """After two steps, it looks closely only after a call that assigned something rare."""
         cells, observer = self._cells_of(path), self._observer
         copies, assembly = [cell.copy() for _, _, cell in cells], self._assembly()
         training = self._training() if self._may_flip_a_flag(path, hook) else None
@@ -54,7 +54,7 @@ class Watcher:
                     and observer.holder(owner).accepts(key)]
         touched = [slot for slot in touched
                    if slot not in observer.traces or not observer.traces[slot].busy]
-        if not touched and assembly == self._assembly():
+        if not touched and assembly == self._assembly() and observer.steps >= 2:
             return None
         seen = self._judge(observer.look(path, touched), assembly, training)
         observer.note_assigned(touched)
@@ -79,14 +79,19 @@ class Watcher:
         return self._cells[path][1]
 
     def _may_flip_a_flag(self, path: str, hook: Any) -> bool:
-        observer, fields = self._observer, vars(hook)
-        traces, starts = observer.traces, observer.state.starts.get(path, {})
-        return observer.steps < 2 or any(
-            type(mark) is Keyed and bool in map(type, mark.items.values())
-            and (path, name) not in traces for name, mark in starts.items()) or any(
-            fields.get(name, GONE) is traces[path, name].start if (path, name) in traces
-            else type(fields.get(name)) in (bool, type(None))
-            for name in own_code(type(hook)).reassigned)
+        observer, fields, code = self._observer, vars(hook), own_code(type(hook))
+        for name, start in observer.state.starts.get(path, {}).items():
+            if type(start) is Keyed and bool in map(type, start.items.values()) and (
+                    (path, name) not in observer.traces):
+                return True
+        for name in code.reassigned - code.counted - code.unread:
+            trace = observer.traces.get((path, name))
+            if name in code.compared and not (trace and trace.busy):
+                return True
+            if (fields.get(name, GONE) is trace.start if trace
+                    else type(fields.get(name)) in (bool, type(None))):
+                return True
+        return observer.steps < 2
 
     def _assembly(self) -> dict[str, Any]:
         run = self._run

@@ -20,8 +20,8 @@ from ...base import files
 from ...base.patching import has_state
 from ...checkpoints import live, objects
 from ...checkpoints.plain import map_tensors, to_plain
+from ...checkpoints.store import Owner
 from ...checkpoints.weights import for_stock_loader
-from ...resume.resumer import Resumer
 from ...run.driver import Driver
 from ...run.events import Position
 from ...run.state import Checkpoint, StackState
@@ -283,11 +283,13 @@ class EngineState(StackState):
                 self._run.warn(f'Not bit-exact: the message hub loses {key!r}, since {error}.')
         folders = [folder for _, folder in self._stock_hooks if folder is not None]
         common.relocate_paths(info, folders[0] if folders else self._run.work_dir)
-        for hook, folder in self._stock_hooks if 'keep_ckpt_ids' in info else ():
-            # It prunes these as it sets itself up, which is before `PruningGuard` can step in.
-            info['keep_ckpt_ids'] = [
-                step for step in info['keep_ckpt_ids'] if folder is None or self._run.shared(
-                    Resumer).owner.may_remove(folder / hook.filename_tmpl.format(step))]
+        owner = self._run.find(Owner)
+        for hook, folder in self._stock_hooks:
+            if owner and folder and 'keep_ckpt_ids' in info:
+                # It prunes these as it sets itself up, before `PruningGuard` can step in.
+                info['keep_ckpt_ids'] = [
+                    step for step in info['keep_ckpt_ids']
+                    if owner.may_remove(folder / hook.filename_tmpl.format(step))]
         scalars = hub.get('log_scalars', {})
         hub.update(log_scalars=scalars, runtime_info=info,
                    resumed_keys=dict.fromkeys((*scalars, *info), True))
