@@ -122,5 +122,7 @@ def checksum(values: Any) -> int:
     values = values.reshape(-1)
     whole = len(values) // _COLUMNS * _COLUMNS
     if whole:
-        values = torch.cat([values[:whole].view(-1, _COLUMNS).sum(0), values[whole:].long()])
+        values = values.to(torch.uint8) if values.dtype == torch.bool else values
+        values = torch.cat([values[:whole].view(-1, _COLUMNS).sum(0, dtype=values.dtype),
+                            values[whole:]])
     return places ^ checksum(values.cpu().numpy())

@@ -30,7 +30,7 @@ def test_suspension_saves_reports_and_runs_no_closing_hook(tmp_path, name, code)
     safely = dict(weights_only=True) if torch.__version__ >= '2' else {}
     meta = torch.load(job.work_dir / expected, **safely)['meta']
     assert (meta['iter'], meta['epoch'], meta['inner_iter']) == (17, 1, 5)
-    assert meta['mm_trainhooks']['format'] == 2
+    assert meta['mm_trainhooks']['format'] == 3
 
     assert f'Resuming at iteration 17 (epoch 1, batch 5) from {job.work_dir}' in job.launch().log
     assert (job.status['state'], job.status['iter'], job.status['launches']) == ('finished', 36, 2)

@@ -83,6 +83,8 @@ class Carrier(Listener):
     def collect(self) -> dict[str, Any]:
         """This rank's parts. Tensors are live."""
         observer, run = self._observer, self._run
+        for survey in observer.surveys:
+            survey.sums.clear()
         observer.look(whole=self._carry)
         changes, sizes, reasons = self._encode()
         reasons += self._keep_to_limit(changes, sizes)

@@ -325,6 +325,7 @@ class Observer(Listener):
     def adopt(self, traces: dict[Slot, Trace], calls: list[Call]) -> None:
         """These attributes were just restored, and have this history."""
         for survey in self.surveys:
+            survey.sums.clear()
             survey.changes({slot for slot, trace in traces.items() if trace.busy})
         self.traces.update(traces)
         self.calls = [*calls, *(call for call in self.calls

@@ -4,6 +4,7 @@ A mark stands for a value: it is equal as long as the value is, also in another 
 """
 from __future__ import annotations
 
+import contextlib
 import datetime
 import enum
 import hashlib
@@ -102,6 +103,12 @@ def items_of(container: Any) -> tuple[Any, ...]:
     return tuple(container.flat if isinstance(container, np.ndarray) else container)
 
 
+def _version(tensor: torch.Tensor) -> int | None:
+    with contextlib.suppress(RuntimeError):  # a tensor from inference mode has none
+        return torch_internals.version_of(tensor)
+    return None
+
+
 def class_key(kind: type) -> str:
     return f'{kind.__module__}:{kind.__qualname__}'
 
@@ -125,6 +132,7 @@ class Survey:
         self._queue: deque[Holder] = deque()
         self._discovering: tuple[Holder, str] | None = None
         self._count = 0
+        self.sums: dict[Any, Any] = {}  # of large values. They are read again once this is cleared.
         self._weights: dict[int, list[tuple[str, torch.Tensor]]] | None = None
         for name, value in (given or {}).items():
             self._register(name, value)
@@ -287,9 +295,18 @@ class Survey:
         size = bytes_in(value)
         read = value[::size // _SAMPLED_BYTES + 1] if (
             self._model is None and size > _SAMPLED_BYTES) else value
+        if isinstance(value, torch.Tensor) and size > SMALL_BYTES and not value.is_sparse:
+            total = self._remembered((id(value), value.data_ptr(), _version(value)),
+                                     lambda: checksum(read))
+        else:
+            total = checksum(read)
         return Array(self.name_of(value), tuple(value.shape), str(value.dtype),
-                     value.device.type if isinstance(value, torch.Tensor) else '', size,
-                     checksum(read))
+                     value.device.type if isinstance(value, torch.Tensor) else '', size, total)
+
+    def _remembered(self, key: Any, read: Callable[[], Any]) -> Any:
+        if key not in self.sums or self._model is None:  # a hook's edit of data must show at once
+            self.sums[key] = read()
+        return self.sums[key]
 
     def _mark_container(self, container: Any, depth: int) -> Any:
         self._discover(container, False)
@@ -304,7 +321,9 @@ class Survey:
             sample = items[::len(items) // _SAMPLED_ITEMS] + items[-1:]
             return name, len(items), Other('nest', nests.fingerprint(sample, self._name_in_nest))
         if len(items) > nests.LONG:
-            return name, Other('nest', nests.fingerprint(keys + items, self._name_in_nest))
+            return name, Other('nest', self._remembered(
+                (id(container), len(items), id(items[-1])),
+                lambda: nests.fingerprint(keys + items, self._name_in_nest)))
         marks = tuple(self.mark(item, depth + 1) for item in keys + items)
         by_key = keyed(container)
         if by_key is None:
