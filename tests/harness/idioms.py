@@ -260,13 +260,15 @@ class Notifies(Hook):
 @hook
 class KeepsEveryLoss(Hook):
     def __init__(self):
-        self.tensors, self.rows = [], []
+        self.tensors, self.rows, self.arrays = [], [], []
 
     def after_train_iter(self, runner, **_):
         if runner.iter == 0:
             self.tensors += list(torch.rand(2001).unbind())
             self.rows += [{'iter': number, 'loss': (number / 7, 'a')} for number in range(2001)]
-        toy.record('losses', digest=toy.digest(self.tensors), rows=repr(self.rows[::999]))
+            self.arrays += [each.numpy() if each > 0.1 else None for each in self.tensors]
+        toy.record('losses', digest=toy.digest(self.tensors), rows=repr(self.rows[::999]),
+                   arrays=repr(self.arrays[::20]))
 
 
 @hook

@@ -19,13 +19,16 @@ _WIDEST = 64  # fields of a record, or values of a tensor, in a column
 
 
 def columns(items: Sequence[Any]) -> Any:
-    """Items that are all alike, as a few arrays. None if they are not."""
+    """Items that are alike within each type, as a few arrays. None if they are not."""
     first = items[0]
-    kind = type(first)
-    if set(map(type, items)) != {kind}:
-        return None
-    with contextlib.suppress(OverflowError, RuntimeError), torch.no_grad():
-        if kind is str:
+    kind, kinds = type(first), list(dict.fromkeys(map(type, items)))
+    if len(kinds) > 1:  # as where a step had no loss
+        parts = [each is not str and columns([item for item in items if type(item) is each])
+                 for each in kinds]
+        return ('mixed', parts, np.array([kinds.index(type(item)) for item in items], np.uint8)
+                ) if all(parts) and len(kinds) <= _WIDEST else None
+    with contextlib.suppress(OverflowError, RuntimeError, ValueError), torch.no_grad():
+        if kind is str or first is None:
             return 'texts', list(items)
         if kind in (bool, int, float):
             return 'numbers', np.array(items, kind)
@@ -34,6 +37,9 @@ def columns(items: Sequence[Any]) -> Any:
         if kind is torch.Tensor and first.numel() <= _WIDEST and not first.is_sparse and (
                 len({each.dtype for each in items}) == 1):
             return 'tensors', torch.stack(list(items))  # raises over other shapes or devices
+        if kind is np.ndarray and first.size <= _WIDEST and first.dtype.kind in 'biuf' and (
+                len({each.dtype for each in items}) == 1):
+            return 'arrays', np.stack(items)
     if kind in (dict, list, tuple) and 0 < len(first) <= _WIDEST and len(
             set(map(tuple if kind is dict else len, items))) == 1:
         keys = list(first) if kind is dict else list(range(len(first)))
@@ -49,6 +55,11 @@ def rows(stored: Any) -> list[Any]:
     if kind in ('dict', 'list', 'tuple'):
         return [dict(zip(stored[2], row)) if kind == 'dict' else list(row) if kind == 'list'
                 else row for row in zip(*map(rows, values))]
+    if kind == 'mixed':
+        parts = [iter(rows(part)) for part in values]
+        return [next(parts[number]) for number in stored[2].tolist()]
+    if kind == 'arrays':
+        return list(map(np.array, values))
     if kind == 'tensors':
         return [each.clone() for each in values.unbind()]
     return values.tolist() if kind == 'numbers' else list(values)
@@ -89,7 +100,7 @@ class _Walker(pickle.Pickler):
 
 def fingerprint(items: Sequence[Any], name_of: Callable[[Any], str | None]) -> Any:
     """The same in each launch. An object for which `name_of` has a name is not looked into."""
-    if len(items) > LONG and type(items[0]) is torch.Tensor and not name_of(items[0]):
+    if len(items) > LONG and type(items[0]) in (torch.Tensor, np.ndarray) and not name_of(items[0]):
         items = columns(items) or items
     for fast in (True, False):
         walker = _Walker(name_of, fast)

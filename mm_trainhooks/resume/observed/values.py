@@ -169,9 +169,10 @@ class Encoder:
         stored = nests.columns(items) if plain else None
         if stored is None:
             return list(map(self.encode, items))
-        size = self.found.size
-        self.encode(items[-1])  # only to find what they hold
-        self.found.size += (self.found.size - size) * (len(items) - 1)
+        size, samples = self.found.size, dict(zip(map(type, items), items))
+        for item in samples.values():
+            self.encode(item)  # only to find what they hold
+        self.found.size = size + (self.found.size - size) * len(items) // len(samples)
         self.found.keys += items if stored[0] == 'texts' else []
         return {'columns': stored}
 
