@@ -115,11 +115,16 @@ def test_a_memory_of_another_batch_size_starts_afresh_and_is_named(tmp_path):
     assert job.events('frozen')[0]['value']
 
 
-def test_a_resume_that_leaves_weights_out_raises(tmp_path):
+def test_a_resume_never_trains_on_with_weights_left_out(tmp_path):
     job = job_with(tmp_path, 'IgnoresItsFile')
     job.launch(at={5: 'SIGTERM'}, expect=75)
-    assert 'net.head.weight, net.head.bias still differ from the file' in job.launch(expect=1).log
-    assert len(job.steps) == 5
+    if STACK == 'engine':
+        log = job.launch(expect=1).log
+        assert 'net.head.weight, net.head.bias still differ from the file' in log
+        assert len(job.steps) == 5
+    else:  # there the weights are also copied in, one by one, before the hooks begin
+        job.launch()
+        job.assert_same_as_uninterrupted()
 
 
 def test_generators_that_transforms_own_are_seeded_for_each_sample(tmp_path):

@@ -3,9 +3,11 @@ import importlib
 import os
 import sys
 
-import numba  # noqa: F401 - as any toolbox that uses it
+import numba
 
 from . import toy
+
+numba.config.reload_config()  # the test process may have imported it under other settings
 
 
 class Samples(toy.Samples):
