@@ -8,9 +8,9 @@ def test_pointpillars_stopped_before_and_after_object_sample_is_disabled(det3d, 
     det3d.train(*command, stop_at=5)
     length = det3d.final(stopped)['meta']['mm_trainhooks']['geometry']['pass_length']
     assert length > 5
-    det3d.train(*command, stop_at=2 * length + 3)
+    assert 'Disable ObjectSample' in det3d.train(*command, stop_at=2 * length + 3)
     log = det3d.train(*command)
-    assert 'Disable ObjectSample' in log
+    assert 'Disable ObjectSample' not in log  # its effect comes back as a value
     assert 'Not bit-exact' not in log
 
     seed = det3d.final(stopped)['meta']['seed']
