@@ -8,8 +8,8 @@ from typing import Callable
 from . import ledger
 from .ledger import Incident
 
-# Unless max_samples is given: this share of the dataset, within these bounds.
-_SHARE, _LEAST_SAMPLES, _MOST_SAMPLES = 0.05, 5, 100
+# Unless max_samples is given: these shares of the dataset, within these bounds.
+_SHARE_OF_FILES, _SHARE_OF_SAMPLES, _LEAST_SAMPLES, _MOST_SAMPLES = 0.05, 0.2, 5, 100
 _SHOWN = 10
 _LIKELY_CAUSES = {
     'sample': 'the dataset is broken or incomplete, or the pipeline has a bug',
@@ -36,6 +36,11 @@ def identity(incident: Incident) -> object:
     return repr(incident.samples if numbered else incident.files or incident.samples)
 
 
+def _files_or_sample(incident: Incident) -> object:
+    """A wrapper such as RepeatDataset gives one broken file many indices."""
+    return repr(incident.files) if incident.files else identity(incident)
+
+
 @dataclass(frozen=True)
 class Budgets:
     max_samples: int | None
@@ -46,23 +51,28 @@ class Budgets:
     advise: Callable[[list[Incident], Incident], str] = lambda earlier, last: ''  # noqa: E731
 
     def _limits(self, new: Incident) -> list[tuple[str, int, Callable[[Incident], object]]]:
-        """Returns each argument that limits `new`, its value, and which entries count."""
+        """Returns each argument that limits `new`, its value, and what an entry counts as."""
         if new.kind != 'sample':
             name = 'max_rollbacks' if new.kind == 'divergence' else 'max_steps'
-            return [(name, getattr(self, name), lambda each: True)]
+            return [(name, getattr(self, name), identity)]
+        limits: list[tuple[str, int, Callable[[Incident], object]]]
         if self.max_samples is not None:
-            limits = [('max_samples', self.max_samples, lambda each: True)]
-        else:  # what a person has left out is no sign of a bug
-            share = max(int(self.dataset_size() * _SHARE), _LEAST_SAMPLES)
-            limits = [('max_samples', min(share, _MOST_SAMPLES), lambda each: each.error)]
-        # Such a sample costs launches, as a step does.
-        return limits + [('max_steps', self.max_steps, lambda each: each.fatal)] * bool(new.fatal)
+            limits = [('max_samples', self.max_samples, identity)]
+        else:  # what a person has left out has no error, and is no sign of a bug
+            files, samples = (
+                min(max(int(self.dataset_size() * share), _LEAST_SAMPLES), _MOST_SAMPLES)
+                for share in (_SHARE_OF_FILES, _SHARE_OF_SAMPLES))
+            limits = [('max_samples', files, lambda each: each.error and _files_or_sample(each)),
+                      ('max_samples', samples, lambda each: each.error and identity(each))]
+        if new.fatal:  # such a sample costs launches, as a step does
+            limits.append(('max_steps', self.max_steps, lambda each: each.fatal and identity(each)))
+        return limits
 
     def used_up(self, incidents: list[Incident], *new: Incident) -> tuple[str, int] | None:
         """Returns the argument and its value, if incidents of one kind would be too many."""
-        for name, most, counts in self._limits(new[0]):
-            before = set(map(identity, filter(counts, ledger.in_force(incidents, new[0].kind))))
-            spent = before | set(map(identity, new))
+        for name, most, counts_as in self._limits(new[0]):
+            before = set(filter(None, map(counts_as, ledger.in_force(incidents, new[0].kind))))
+            spent = before | {counts_as(each) or identity(each) for each in new}
             if spent != before and len(spent) > most:
                 return name, most
         return None

@@ -188,6 +188,14 @@ def test_the_share_of_the_dataset_that_may_be_replaced(max_samples, size, most):
     assert f'{most + 1} of {most + 1} failed with KeyError: 0' in endings[-1]
 
 
+def test_samples_that_share_a_file_count_once_up_to_a_fifth_of_the_dataset():
+    budgets, incidents = Budgets(None, 20, 3, lambda: 60), []
+    endings = [budgets.admit(incidents, Incident('sample', [(1, 1)], samples=[index],
+                                                 files=['3.bin'], error='ValueError'))
+               for index in range(13)]
+    assert not any(endings[:-1]) and 'max_samples=12 is used up' in endings[-1]
+
+
 def test_arguments():
     hook = RecoveryHook(max_samples='5', spike='2.5')
     assert (hook.max_samples, hook.spike, RecoveryHook(spike=None).spike) == (5, 2.5, None)
