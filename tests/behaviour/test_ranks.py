@@ -143,10 +143,11 @@ def test_torchrun_forwards_sigterm_and_restarts(tmp_path):
 @pytest.mark.slow
 def test_torchrun_restarts_two_ranks_past_a_step(tmp_path):
     job = troubled(tmp_path, dict(raises=[7]), ranks=2, epochs=2)
-    code, output = torchrun(job, '--max_restarts=1')
+    # Step 7 is the first after a save. A launch that trains nothing is weaker evidence.
+    code, output = torchrun(job, '--max_restarts=3')
     assert code == 0, output[-6000:]
     assert incidents(job) == [('step', [(7, 7)], 'passed over')]
-    assert (job.status['state'], job.status['launches']) == ('finished', 2)
+    assert (job.status['state'], job.status['launches']) == ('finished', 4)
 
 
 def test_nothing_is_forked_until_gloos_threads_have_been_seen_at_rest(tmp_path):
