@@ -29,6 +29,10 @@ def test_bytearrays_and_arrays_of_the_standard_library(tmp_path):
     assert_exact(Job(tmp_path, net='harness.unusual.ArraysOfPython', epochs=2))
 
 
+def test_uninitialised_memory_is_no_edit(tmp_path):
+    assert_exact(Job(tmp_path, net='harness.unusual.Uninitialised', epochs=2))
+
+
 def test_a_scheduler_that_a_step_makes(tmp_path):
     assert_exact(Job(tmp_path, epochs=2,
                      hooks=[dict(type='AutoResumeHook'), dict(type='MakesAScheduler')]))

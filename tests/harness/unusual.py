@@ -172,6 +172,20 @@ class Oddments(toy.Net):
             self.day.hour + int(self.records['count'][0]) + bias.slow.sum()), y)
 
 
+class Uninitialised(toy.Net):
+    """As mmyolo's heads, which hold `torch.empty` until they have seen a batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.first = torch.empty(1).fill_(os.getpid()), None  # as memory may hold
+
+    def forward(self, x, y):
+        if self.first is None:
+            self.first = self.last = x.mean().reshape(1)
+        x, self.last = x + self.first + self.last, x.max().reshape(1)
+        return super().forward(x, y)
+
+
 class ArraysOfPython(toy.Net):
     def __init__(self):
         super().__init__()

@@ -12,6 +12,7 @@ from .survey import Array, Slot, kinds_in, marks_in
 
 _SETTINGS = '_mm_trainhooks_settings'  # on the runner, which may train again in this process
 _LENGTHS = {'max_epochs', 'max_iters', '_max_epochs', '_max_iters'}
+_UNINITIALISED = {'empty', 'empty_like', 'new_empty'}
 
 
 class Edits(NamedTuple):
@@ -74,16 +75,22 @@ class Judge:
                         mark.checksum for mark in marks if type(mark) is Array])
         return self._settings.get(path, ('', ''))
 
+    def _tensors_vary(self, path: str, edits: Edits) -> bool:
+        """They differ by chance under another seed, and where `torch.empty` has made them."""
+        return edits.seed or (not edits.config and self._observer.has(path)
+                              and bool(_UNINITIALISED & self._observer.code_of(path).names))
+
     def _edited(self, paths: Iterable[str], saved: Mapping[str, Any], edits: Edits) -> bool:
-        count = 1 if edits.seed else 2  # under another seed, tensors differ by chance
+        counts = {path: 1 if self._tensors_vary(path, edits) else 2 for path in paths}
         return any(path in saved and tuple(saved[path][:count]) != self._digests(path)[:count]
-                   for path in paths)
+                   for path, count in counts.items())
 
     def heeds_start(self, slot: Slot, trace: Trace, saved: Mapping[str, Any], edits: Edits) -> bool:
         """Whether another start is an edit. One that follows from weights or chance need not be."""
         kinds = kinds_in(trace.start)
         made = trace.made
-        if not (made or 'generator' in kinds or (edits.seed and kinds & {Array, float, 'nest'})):
+        if not (made or 'generator' in kinds or (edits.seed and kinds & {float, 'nest'})
+                or (Array in kinds and self._tensors_vary(slot[0], edits))):
             return True
         if made == SET_UP and not trace.changes and type(trace.start) in (int, float):
             return True  # a lone number is a setting more often than a measure of the weights
