@@ -137,12 +137,18 @@ def in_before_run(action):
     return drive
 
 
+def hang_on_the_last_rank():
+    if int(os.environ.get('RANK', 0)) == int(os.environ.get('WORLD_SIZE', 1)) - 1:
+        hang()
+
+
+@pytest.mark.parametrize('ranks', [1, 2])
 @pytest.mark.parametrize('changes, words', [
-    (dict(before=hang), 'no progress for 3s before training began'),
-    (dict(drive=in_before_run(hang)), "is in phase 'starting' after iteration 0")],
+    (dict(before=hang_on_the_last_rank), 'no progress for 3s before training began'),
+    (dict(drive=in_before_run(hang)), " in phase 'starting' after iteration 0")],
     ids=['before the runner', 'in a hook'])
-def test_a_hang_before_the_first_iteration_is_ended_and_relaunched(tmp_path, changes, words):
-    job = Launched(tmp_path, **SHORT)
+def test_a_hang_before_the_first_iteration_is_ended_and_relaunched(tmp_path, changes, words, ranks):
+    job = Launched(tmp_path, ranks=ranks, samples=48 * ranks, **SHORT)
     said = job.run(changes, {}, hooks=[HOOK, 'HangWatchdogHook(timeout=3)'])
     assert words in said
     job.assert_same_as_uninterrupted(repeats=True)
