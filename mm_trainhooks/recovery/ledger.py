@@ -69,7 +69,8 @@ class Incident:
 
     @property
     def first_line(self) -> str:
-        return (self.error or '').partition('\n')[0][:160]
+        line = (self.error or '').partition('\n')[0]
+        return f'{line[:160]} [...]' if len(line) > 160 else line
 
     @property
     def gist(self) -> str:
