@@ -2,13 +2,16 @@
 import json
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from harness import STACK, Job, toy, troubles
 from harness.faults import with_scaler
+from harness.launched import HOOK, Launched
 from harness.troubles import assert_reproduced, finish, in_force, incidents, plan, troubled
+from mm_trainhooks.checkpoints import reading
 from mm_trainhooks.recovery import ledger, samples
 
 SHORT = dict(validate=False, stock_checkpoints=None)
@@ -150,6 +153,23 @@ def test_statistics_that_a_step_with_a_finite_loss_spoils_are_put_back(tmp_path,
     log = job.launch().log
     assert log.count('not finite: ') == 1 and 'backbone.1.running_var' in log
     assert job.events('finite')[0]['value'] and incidents(job) == []
+
+
+def unmount_for_a_while(runner):
+    away = Path(runner.work_dir).with_name('away')
+    away.touch()
+    threading.Timer(2, away.unlink).start()
+
+
+def test_one_run_gets_past_spoiled_statistics_and_an_outage_on_rank_1(tmp_path):
+    job = Launched(tmp_path, net='harness.toy.Overflowing', dataset='harness.troubles.Samples',
+                   drive=troubles.drive, env=plan(overflow=[3], mounted=range(0, 96, 2)), ranks=2,
+                   samples=96, epochs=1, **SHORT)
+    job.run(dict(at={6: unmount_for_a_while}, on_rank=1), hooks=[HOOK, 'RecoveryHook'])
+    assert (job.status['state'], job.status['launches'], incidents(job)) == ('finished', 1, [])
+    assert [len(job.events('step', rank)) for rank in (0, 1)] == [12, 12]
+    final = reading.read(job.checkpoints[-1], {})
+    assert all(each.isfinite().all() for each in final['state_dict'].values())
 
 
 def test_a_short_outage_is_waited_for(tmp_path):

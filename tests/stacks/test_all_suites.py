@@ -9,7 +9,8 @@ WHOLE = sorted(str(path.relative_to(TESTS)) for path in TESTS.glob('*/test_*.py'
 SHARES = 4  # of it, so that no core waits long for the other at the end
 
 # The other slow tests start interpreters for code that both stacks share.
-SLOW = ['behaviour/test_logs.py', 'behaviour/test_numba_cache.py', 'trackers']
+SLOW = ['behaviour/test_logs.py', 'behaviour/test_numba_cache.py',
+        'behaviour/test_recurrence.py', 'trackers']
 
 FILES = ['unit/test_checkpoint_files.py', 'behaviour/test_format_1.py']
 LOADING = ['behaviour/test_saver_and_loader.py', 'behaviour/test_what_loads.py']
