@@ -11,10 +11,10 @@ demo: $(VENV)/.installed
 	$(BIN)/mm-trainhooks demo
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not slow'
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not (slow or long)'
 
 test-slow: $(VENV)/.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m slow
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'slow or long'
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -26,7 +26,7 @@ def _is_for_the_command_line() -> bool:
 
 
 def __getattr__(name: str) -> _Any:
-    """For what a command goes on to load, such as a config that imports our classes."""
+    """Registers our names when a command goes on to load a config that imports our classes."""
     if '__all__' not in globals() and (name[0].isupper() or name == '__all__'):
         _register()
     if name not in globals():

@@ -1,6 +1,7 @@
 import gc
 import importlib
 import inspect
+import io
 import multiprocessing
 import os
 from pathlib import Path
@@ -22,8 +23,15 @@ pytest.register_assert_rewrite('harness')
 import torch  # noqa: E402
 
 from harness import STACK  # noqa: E402
+from mm_trainhooks.base import bytecode  # noqa: E402
 
-torch.optim.SGD([torch.zeros(1)], lr=1).zero_grad()  # imports torch._dynamo once, not in each job
+# Each job would do these things anew: import parts of torch, and read the stack's classes.
+torch.optim.SGD([torch.zeros(1)], lr=1).zero_grad()
+torch.save({}, io.BytesIO())
+for _module in ['mmcv.runner'] if STACK == 'legacy' else ['mmengine.hooks', 'mmengine.runner',
+                                                          'mmengine.optim.optimizer']:
+    for _, _class in inspect.getmembers(importlib.import_module(_module), inspect.isclass):
+        bytecode.stock_code(_class)
 gc.freeze()  # or each job's first collection would copy all of this process's pages
 
 _TORCH = tuple(map(int, torch.__version__.split('.')[:2]))

@@ -25,7 +25,7 @@ _URL = re.compile(r'([\w-]+:)?[a-zA-Z][\w+.-]+://')
 
 
 class UsageError(Exception):
-    """Of a command: shown as one message, without a traceback."""
+    """A mistake in a command. It is shown as one message, without a traceback."""
 
 
 def _is_number(value: Any) -> bool:
@@ -52,7 +52,7 @@ def _parse_seconds(text: str) -> float | None:
 
 
 def duration(name: str, value: Any, examples: str = "'15m', '3h50m' or '03:50:00'") -> float:
-    """In seconds."""
+    """Returns the duration in seconds."""
     seconds = None
     if isinstance(value, timedelta):
         seconds = value.total_seconds()

@@ -36,7 +36,7 @@ def _slots(kind: Any) -> tuple[str, ...]:
 
 
 def fields_of(instance: Any) -> dict[str, Any]:
-    """Without our own patches, and without calling a property or a `__getattr__`."""
+    """Returns the attributes, without our own patches. It calls no property or `__getattr__`."""
     fields = {}
     for name in _slots(type(instance)):
         with contextlib.suppress(AttributeError):  # it is not set
@@ -62,6 +62,8 @@ def is_machinery(kind: Any) -> bool:
     """Code, or an object that leads everywhere or belongs to one process: never walked into."""
     return (issubclass(kind, _CODE) or not (kind.__dictoffset__ or _slots(kind))
             or any(base.__name__ in known.MACHINERY or package_of(base) in known.SYSTEM_PACKAGES
+                   or (base.__name__ in known.MACHINERY_OF_TORCH
+                       and package_of(base).startswith('torch'))
                    for base in kind.__mro__))
 
 

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 import types
 from collections import defaultdict
@@ -35,7 +36,7 @@ def _constants(value: Any) -> Iterator[Any]:
         yield from _constants(item)
 
 
-def _functions(bases: list[type]) -> Iterator[types.FunctionType]:
+def _functions(bases: tuple[type, ...]) -> Iterator[types.FunctionType]:
     for member in (member for base in bases for member in vars(base).values()):
         if type(member) in (staticmethod, classmethod, property):
             member = member.fget if type(member) is property else member.__func__
@@ -43,7 +44,8 @@ def _functions(bases: list[type]) -> Iterator[types.FunctionType]:
             yield from filter(inspect.isfunction, {member, inspect.unwrap(member)})
 
 
-def _read(bases: list[type]) -> Code:
+@functools.lru_cache(maxsize=None)  # most hooks have the same bases from the stack
+def _read(bases: tuple[type, ...]) -> Code:
     constants = list(_constants([(each.__code__, each.__defaults__) for each in _functions(bases)]))
     literals = {each for each in constants if type(each) is str}
     names: set[str] = set()
@@ -94,12 +96,12 @@ def _reached(method: str, loads: dict[str, set[str]]) -> set[str]:
 
 @once_for_each_class
 def stock_code(kind: Any) -> Code:
-    """Of the bases that the stack defines."""
-    return _read([base for base in kind.__mro__ if is_the_stacks(base)])
+    """Reads the bases that the stack defines."""
+    return _read(tuple(base for base in kind.__mro__ if is_the_stacks(base)))
 
 
 @once_for_each_class
 def own_code(kind: Any) -> Code:
-    """Of the class and the bases that a project or a toolbox defines."""
-    return _read([base for base in kind.__mro__
-                  if not is_the_stacks(base) and package_of(base) not in ('torch', 'builtins')])
+    """Reads the class and the bases that a project or a toolbox defines."""
+    return _read(tuple(base for base in kind.__mro__ if not is_the_stacks(base)
+                       and package_of(base) not in ('torch', 'builtins')))

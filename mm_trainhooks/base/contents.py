@@ -76,7 +76,7 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 
 def bytes_in(value: Any) -> int:
-    """Of a tensor or an array of plain values. Anything else has 0."""
+    """Returns the size of a tensor or an array of plain values. Anything else has 0."""
     if issubclass(type(value), torch.Tensor) and has_values(value):
         return (dense_values(value) if value.is_sparse else value).numel() * value.element_size()
     return value.nbytes if type(value) is np.ndarray and not value.dtype.hasobject else 0
@@ -109,7 +109,10 @@ def digest(value: Any) -> str:
 
 
 def checksum(values: Any) -> int:
-    """Of a tensor or an array. A large tensor is summed where it is, in columns."""
+    """Returns the checksum of a tensor or an array.
+
+    A large tensor is summed where it is, in columns.
+    """
     if isinstance(values, np.ndarray):
         return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
     places = checksum(values.detach().coalesce().indices()) if values.is_sparse else 0

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any, BinaryIO, Iterator
@@ -60,9 +61,8 @@ def write_all(file: BinaryIO, data: Any) -> int:
 
 
 def copy(source: Path, target: Path, durable: bool = True) -> None:
-    with open(source, 'rb') as original, replacing(target, durable) as file:
-        while write_all(file, original.read(1 << 22)):
-            pass
+    with replacing(target, durable) as file:
+        shutil.copyfile(source, file.name)
 
 
 def sync_folder(folder: Path) -> None:

@@ -12,7 +12,7 @@ _BIT_GENERATORS = ('MT19937', 'PCG64', 'PCG64DXSM', 'Philox', 'SFC64')
 
 
 def is_private(generator: Any) -> bool:
-    """Not one of the global ones, nor one without state."""
+    """Whether the generator has a state, and is not one of the global ones."""
     shared = (random.random.__self__, np.random.rand.__self__,  # type: ignore[attr-defined]
               torch.default_generator)
     return not (isinstance(generator, random.SystemRandom)
@@ -49,7 +49,7 @@ def with_state(kind: str, state: Any, generator: Any = None) -> Any:
 
 
 def seed(generator: Any, number: int) -> None:
-    """In place, since others may hold it too. `number` has 64 bits."""
+    """Seeds it in place, since others may hold it too. `number` has 64 bits."""
     if isinstance(generator, random.Random):
         generator.seed(number)
     elif isinstance(generator, np.random.RandomState):

@@ -16,11 +16,13 @@ STACK_PACKAGES = {'mmengine', 'mmcv', 'mm_trainhooks'}
 SCHEDULERS = {'_LRScheduler', 'LRScheduler'}
 
 # What an attribute may point to, and that holds no state of its owner.
-MACHINERY = {'Packed', 'SharedBytes',  # our stand-ins for annotations
+MACHINERY = {'Packed', 'SharedBytes',  # our replacements for annotations
              'Runner', 'BaseRunner', 'BaseLoop', 'Optimizer', 'BaseOptimWrapper', 'OptimWrapper',
              '_ParamScheduler', '_LRScheduler', 'LRScheduler', 'GradScaler', 'ManagerMixin',
              'Evaluator', 'Config', 'Registry', 'FileClient', 'SummaryWriter', 'RemovableHandle',
-             'ProcessGroup', 'Stream', 'Event'}
+             'ProcessGroup'}
+# Projects use these names for their data too, so they count only in torch and its device plugins.
+MACHINERY_OF_TORCH = {'Stream', 'Event'}
 # Where declared state points to one of these, each launch has its own.
 OF_THE_LAUNCH = {'Runner', 'BaseRunner', 'BaseLoop', 'ManagerMixin', 'Logger', 'Evaluator',
                  'Config', 'Registry', 'FileClient', 'SummaryWriter', 'ProcessGroup'}
@@ -30,6 +32,8 @@ SYSTEM_PACKAGES = {'_io', 'io', '_csv', 'csv', 'logging', '_thread', 'threading'
 
 # Hooks that keep the books of a launch, and that others call to log or to save.
 BOOKKEEPERS = {'LoggerHook', 'CheckpointHook', 'EvalHook', 'IterTimerHook'}
+# Where their estimate of the time left begins. It looks like a setting, but each launch moves it.
+START_OF_ESTIMATE = 'start_iter'
 # What torch and the stacks keep on an optimizer or its wrapper, and save or count anew.
 ON_ANY_STEPPER = frozenset({'state', 'param_groups', 'defaults', 'step', 'grad_scale', 'found_inf',
                             '_step_count', '_global_step', '_inner_count', '_opt_called',

@@ -14,7 +14,10 @@ def _kilobytes(path: Path, *names: str) -> int:
 
 
 def held() -> int:
-    """By this process, less mapped files. Batches that it keeps are in shared memory."""
+    """Returns the memory that this process holds, less mapped files.
+
+    Batches that it keeps are in shared memory.
+    """
     return _kilobytes(_PROC / 'self/status', 'RssAnon', 'RssShmem', 'VmSwap')
 
 

@@ -28,7 +28,7 @@ def _look() -> dict[str, list[str]]:
 
 
 def wait_for_rest(seconds: float) -> None:
-    """For at most this long, since some threads never rest, as NCCL's may not."""
+    """Waits for at most this long, since some threads never rest, as NCCL's may not."""
     deadline = time.monotonic() + seconds
     threads = _look()
     while time.monotonic() < deadline:

@@ -87,6 +87,9 @@ def numbered(prefix: str, hooks: Iterable[Any]) -> dict[str, Any]:
 
 
 def has_state(owner: Any) -> bool:
-    """Without calling a `__getattr__`, which may raise, or answer to any name."""
+    """Whether it has `state_dict` and its inverse.
+
+    This calls no `__getattr__`, which may raise, or answer to any name.
+    """
     return all(inspect.getattr_static(owner, name, None) is not None
                for name in ('state_dict', 'load_state_dict'))

@@ -66,10 +66,10 @@ def _open_group(rank: int, size: int, timeout: timedelta) -> Any:
 class Ranks:
     """Every rank must construct this, and must enter each method, in the same order."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: timedelta | None = None) -> None:
         self.rank, self.size = rank_and_size()
         self.is_main = self.rank == 0
-        self.timeout = _timeout() if self.size > 1 else _TIMEOUT
+        self.timeout = timeout or (_timeout() if self.size > 1 else _TIMEOUT)
         self.group = _open_group(self.rank, self.size, self.timeout) if self.size > 1 else None
         self.background: Any = None  # the latest collective that nobody waited for at once
 

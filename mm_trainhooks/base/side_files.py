@@ -65,7 +65,7 @@ def read(path: Path, shape: Any = dict, newest: int | None = None) -> dict[str, 
 
 
 def read_or_empty(path: Path, shape: Any = dict) -> dict[str, Any]:
-    """As `read`, but a file that is missing, damaged or unreadable counts as empty."""
+    """Works like `read`, but a file that is missing, damaged or unreadable counts as empty."""
     try:
         return read(path, shape) or {}
     except (DamagedFileError, OSError):

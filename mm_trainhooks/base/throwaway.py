@@ -19,6 +19,7 @@ from typing import Any, Callable, Iterable
 import torch
 
 from . import descriptors, forking
+from .text import describe_error
 
 _MAP_FIXED = 0x10
 _LARGEST_COPIED = 16 << 20
@@ -66,7 +67,7 @@ def _serve(work: Callable[[], Iterable[Any]], sender: Any, seconds: float) -> No
             sender.send((True, value))
         sender.send((False, None))
     except BaseException as error:
-        sender.send((False, f'it raised {type(error).__name__}: {error}'))
+        sender.send((False, f'it raised {describe_error(error)}'))
     finally:
         os._exit(0)
 

@@ -73,8 +73,16 @@ def kill_instead_of_terminate(iterator: Any) -> None:
 
 
 def when_gradients_are_computed(callback: Callable[[], None]) -> None:
-    """From inside a backward pass. It is called before DDP, which queues later, begins to wait."""
+    """Call this inside a backward pass.
+
+    The callback is called before DDP, which queues later, begins to wait.
+    """
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def custom_function_of(node: Any) -> Any:
+    """The `autograd.Function` that made this node of a graph, or None if torch's own code did."""
+    return getattr(node, '_forward_cls', None)
 
 
 def default_store() -> Any:
@@ -83,7 +91,10 @@ def default_store() -> Any:
 
 
 def default_group_timeout() -> timedelta | None:
-    """As given to `init_process_group`, or its default. Back ends of other vendors may not tell."""
+    """Returns the timeout that was given to `init_process_group`, or its default.
+
+    Back ends of other vendors may not tell.
+    """
     group: Any = torch.distributed.group.WORLD
     try:
         if hasattr(group, '_get_backend'):  # torch 2
@@ -96,6 +107,15 @@ def default_group_timeout() -> timedelta | None:
 def profiler_is_running() -> bool:
     """Starting a second one raises or silently ends the first, depending on the version."""
     return torch.autograd._profiler_enabled()
+
+
+def microsecond_events(profile: Any) -> list[Any]:
+    """The raw events of a stopped profiler whose clock has whole microseconds, or else none.
+
+    Its `events()` takes two calls of an operator in one microsecond for one, and drops the other.
+    """
+    results = getattr(getattr(profile, 'profiler', None), 'kineto_results', None)
+    return [] if results is None or hasattr(results, 'trace_start_ns') else results.events()
 
 
 def all_buffers(module: Any) -> dict[str, Any]:
@@ -132,7 +152,7 @@ def may_be_reducing(ddp: Any) -> bool:
 
 
 def load_with_pickle_module(file: Any, module: Any, zipped: bool) -> Any:
-    """For torch 1.13, whose `load` takes a `pickle_module` and then uses plain pickle."""
+    """Loads on torch 1.13, whose `load` takes a `pickle_module` and then uses plain pickle."""
     serialization: Any = torch.serialization
     if not zipped:
         return serialization._legacy_load(file, 'cpu', module, encoding='utf-8')
@@ -152,7 +172,7 @@ MODULE_FIELDS = frozenset({*vars(torch.nn.Module()), '_compiled_call_impl'})
 
 
 def module_tensors(module: Any, with_weights: bool) -> dict[str, Any]:
-    """Its own buffers that `state_dict` leaves out; `with_weights`, all others and parameters."""
+    """Returns the buffers that `state_dict` leaves out. `with_weights` adds all other tensors."""
     if with_weights:
         return {**module._parameters, **module._buffers}
     return {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
@@ -168,7 +188,7 @@ def put_module_tensor(module: Any, name: str, value: Any) -> None:
 
 
 def module_parts(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its children and its own parameters. The public calls take ten times as long."""
+    """Returns its children and its own parameters. The public calls take ten times as long."""
     return module._modules, module._parameters
 
 

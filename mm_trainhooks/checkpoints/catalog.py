@@ -9,7 +9,7 @@ from typing import Any, Iterable, Mapping
 
 from ..run import ResumeError
 from . import format
-from .format import Line, Stamp
+from .format import Branch, ResumeMeta
 from .reading import UnusableCheckpointError, read_meta
 from .rewind import Rewind
 
@@ -24,15 +24,15 @@ def is_checkpoint_name(name: str) -> bool:
 class Entry:
     path: Path
     meta: dict[str, Any]
-    stamp: Stamp | None
+    stamp: ResumeMeta | None
 
     @classmethod
     def read(cls, path: Path) -> Entry:
         meta = read_meta(path)
-        return cls(path, meta, Stamp.of(meta, path))
+        return cls(path, meta, ResumeMeta.of(meta, path))
 
     @property
-    def line(self) -> Line | None:
+    def line(self) -> Branch | None:
         return self.stamp.line if self.stamp else None
 
     @property
@@ -51,14 +51,14 @@ class Entry:
 
     @property
     def lacks_state(self) -> bool:
-        stamp = self.stamp or Stamp()
+        stamp = self.stamp or ResumeMeta()
         return stamp.stopgap or (self.ours and stamp.gradients_pending and not stamp.ended)
 
     def is_outdated(self, rewind: Rewind) -> bool:
         return rewind.outdates(self.iter, self.stamp.passed_over if self.stamp else ())
 
-    def recency(self, line: Line) -> tuple[Any, ...]:
-        stamp = self.stamp or Stamp(line=line)
+    def recency(self, line: Branch) -> tuple[Any, ...]:
+        stamp = self.stamp or ResumeMeta(line=line)
         return (stamp.line.renumbered, self.iter, self.ours,
                 not self.path.name.startswith('best_'), self.stamp is not None,
                 stamp.position.epoch, bool(stamp.ended), not stamp.validation_pending)
@@ -101,12 +101,12 @@ class Catalog:
     def __bool__(self) -> bool:
         return bool(self.entries or self.unreadable)
 
-    def current_line(self) -> Line:
+    def current_line(self) -> Branch:
         stamped = [(line.number, entry.recency(line), line) for entry in self.entries
                    for line in [entry.line] if line is not None]
         if stamped:
             return max(stamped, key=lambda item: item[:2])[2]
-        return Line(0 if self.entries else self._first_free_line(),
+        return Branch(0 if self.entries else self._first_free_line(),
                     ignored=self._left_by_an_earlier_run())
 
     def _first_free_line(self) -> int:
@@ -133,15 +133,15 @@ class Catalog:
         return [entry.fingerprint for entry in self.entries if entry.iter > latest.iter
                 and entry.path.stat().st_mtime < latest.path.stat().st_mtime]
 
-    def next_line(self, start_path: str | None = None, start: str | None = None) -> Line:
-        """A line to which nothing that is here now belongs, except its start."""
-        return Line(self.current_line().number + bool(self.entries), start_path, start,
+    def next_line(self, start_path: str | None = None, start: str | None = None) -> Branch:
+        """A branch to which nothing that is here now belongs, except its start."""
+        return Branch(self.current_line().number + bool(self.entries), start_path, start,
                     self.unstamped())
 
     def unstamped(self) -> list[str]:
         return [entry.fingerprint for entry in self.entries if not entry.stamp]
 
-    def along(self, line: Line) -> list[Entry]:
+    def along(self, line: Branch) -> list[Entry]:
         """Best first. A file that lacks state comes last if there are whole ones of ours."""
         entries = [entry for entry in self.entries
                    if (entry.line.number == line.number if entry.line

@@ -6,6 +6,8 @@ import hashlib
 import re
 from typing import Any, Dict, Tuple
 
+from ..base.hook_table import HOOKS
+
 Changes = Dict[str, Tuple[str, str]]  # for each key, its old and its new value
 
 _ABSENT = '(not set)'
@@ -18,9 +20,8 @@ _WITHOUT_EFFECT = re.compile(
     r'|^data\.(val|test)|^default_hooks\.(checkpoint|logger|timer|vis)|\.val_(interval|begin)$'
     r'|workers|pin_memory|prefetch_factor|multiprocessing_context'
     # This package's hooks, apart from those that change what is trained.
-    r'|^custom_hooks\[(mm_trainhooks\.)?(AutoResumeHook(?!\]\.exact)|CheckpointSaver|DataCacheOp'
-    r'|HangWatchdogHook|InformationWriter|IterationTimer|PrefetchHook|RuntimeProfiler|ShareAnnot'
-    r'|GradChecker|RecoveryHook)')
+    r'|^custom_hooks\[(mm_trainhooks\.)?(?!AutoResumeHook\]\.exact)('
+    + '|'.join(name for name, row in HOOKS.items() if not row.affects_weights) + ')')
 
 
 def _flatten(node: Any, key: str, into: dict[str, str]) -> None:

@@ -66,9 +66,9 @@ class CrashRecorder(Listener):
         except Exception as second:  # the original error matters more
             run.logger.error('%s could not be written: %s', path, second)
         else:
-            run.logger.error('The step after %s failed on rank %d. Its batch, weights and '
+            run.logger.error('Training %s failed on rank %d. Its batch, weights and '
                              'traceback are in %s, which `mm-trainhooks replay` takes.',
-                             run.step.position, run.ranks.rank, path)
+                             run.step.position.advanced(), run.ranks.rank, path)
 
     def _record(self, run: Run, step: Step, error: Exception, tensors: bool) -> dict[str, Any]:
         seeds = run.batches.seeds

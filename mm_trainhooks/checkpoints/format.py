@@ -1,4 +1,4 @@
-"""Names and `meta` fields of checkpoint formats 1 to 3, which docs/checkpoints.md describes."""
+"""Names and `meta` fields of checkpoint formats 1 to 3, which docs/formats.md describes."""
 from __future__ import annotations
 
 import re
@@ -24,14 +24,17 @@ def file_name(position: Position) -> str:
 def fingerprint(meta: dict[str, Any]) -> str:
     """Tells checkpoints apart by content, so that it survives a move or a copy."""
     parts = [meta.get(key) for key in ('iter', 'epoch', 'time', 'seed')]
-    stamp = Stamp.of(meta, 'the checkpoint')
+    stamp = ResumeMeta.of(meta, 'the checkpoint')
     parts += [stamp.run, stamp.line.number] if stamp and stamp.run else []
     return '/'.join(map(str, parts))
 
 
 @dataclass
-class Line:
-    """A line of descent. Choosing and pruning stay within the one with the highest number."""
+class Branch:
+    """Checkpoints of which each follows from the one before. Stored files call it a `line`.
+
+    Choosing and pruning stay within the branch with the highest number.
+    """
 
     number: int = 0
     # The explicit checkpoint that it began from: the path as given, and its fingerprint.
@@ -47,26 +50,30 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Stamp:
+class ResumeMeta:
     """What the plugin adds to a file's `meta`. A debug file's has only a few of these."""
 
     writer: str | None = None  # KEY, or 'stock'
-    position: Position = Position()
-    line: Line = field(default_factory=Line)
+    position: Position = Position()  # in a stock file it may differ from `meta`'s counters
+    line: Branch = field(default_factory=Branch)
     seed: int | None = None
     steps_differ_by_rank: bool = False
     exact: bool = False
     by_epoch: bool = True
     max_epochs: int | None = None
     max_iters: int | None = None
+    # The learning rate and weight decay that each parameter group was built with.
     base_rates: list[tuple[float, float]] | None = None
+    # `world_size`, `batch_size`, `dataset_length` and `pass_length`.
     geometry: dict[str, int | None] = field(default_factory=dict)
     gradients_pending: bool = False
     validation_pending: bool | None = None  # a stock file cannot tell
-    ended: str | None = None
-    stopgap: bool = False
+    ended: str | None = None  # 'finished' or 'cancelled'
+    stopgap: bool = False  # this stock file lacks state, and one of ours was to stand in for it
     passed_over: Sequence[tuple[int, int]] = ()  # as `recovery.json` had them in that launch
-    conversions: Sequence[Any] = ()
+    conversions: Sequence[Any] = ()  # of arrays, sets and the like to plain values; see plain.py
+    # Each rank's own state, as named parts. Other ranks have only what differs from rank 0's, as
+    # the bytes of a `torch.save`. In stock files and on MMCV 1.x, the whole list is in base64.
     ranks: Any = ()
     format: int = FORMAT
     # Of the keys that hooks added: which tensors were on the model's device.
@@ -76,9 +83,11 @@ class Stamp:
     gpu: str | None = None  # rank 0's, by name
     run: str | None = None  # the id of the run
     launch_seed: int | None = None  # under which the launch that wrote it built its model
+    launch: str | None = None  # an id of that launch, under which it recorded the next steps
+    sample_order: dict[str, list[str]] = field(default_factory=dict)  # see data/sample_order.py
 
     @classmethod
-    def of(cls, meta: Any, path: object) -> Stamp | None:
+    def of(cls, meta: Any, path: object) -> ResumeMeta | None:
         """None for a file written without the plugin."""
         stored = meta.get(KEY) if isinstance(meta, dict) else None
         if not stored:
@@ -94,7 +103,7 @@ class Stamp:
                 return None
             values['position'] = Position(*stored['position'])
         if 'line' in stored:
-            values['line'] = Line(**stored['line'])
+            values['line'] = Branch(**stored['line'])
         return cls(**values)
 
     def stored(self) -> dict[str, Any]:

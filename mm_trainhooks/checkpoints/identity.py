@@ -53,7 +53,7 @@ class Identity:
 
     @classmethod
     def peek(cls, folder: Path) -> Identity | None:
-        """For another run's file, whose faults are not ours to report."""
+        """Reads another run's file, whose faults are not ours to report."""
         with contextlib.suppress(ResumeError, OSError):
             return cls.read(folder)
         return None

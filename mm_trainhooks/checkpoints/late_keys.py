@@ -6,13 +6,23 @@ from typing import Any, Dict, Optional, Tuple
 import torch
 from torch.nn.parameter import is_lazy
 
+from ..base.torch_internals import module_tensors
+
 Shapes = Dict[str, Optional[Tuple[int, ...]]]  # None for a key that is not there
 _BUILT = '_mm_trainhooks_built'  # on the runner, which may train again in this process
 
 
 def _shapes(model: torch.nn.Module) -> Shapes:
-    return {plain_key(key): () if is_lazy(value) else tuple(getattr(value, 'shape', ()))
-            for key, value in model.state_dict().items()}
+    shapes = {plain_key(key): () if is_lazy(value) else tuple(getattr(value, 'shape', ()))
+              for key, value in model.state_dict().items()}
+    return {**dict.fromkeys(transient_keys(model), ()), **shapes}
+
+
+def transient_keys(model: torch.nn.Module) -> set[str]:
+    """The buffers that are not persistent. MMCV 1.x writes them into its files all the same."""
+    return {plain_key(f'{prefix}.{name}'.lstrip('.'))
+            for prefix, module in model.named_modules(remove_duplicate=False)
+            for name in module_tensors(module, with_weights=False)}
 
 
 def plain_key(key: str) -> str:

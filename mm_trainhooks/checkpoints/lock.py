@@ -65,8 +65,7 @@ def _holder(file: IO[str]) -> tuple[str, float | None]:
     """Who it is, and when it last touched the file if that is all there is to judge it by."""
     file.seek(0)
     name, _, machine = file.read().strip().partition('\n')
-    # Without the second line it is a job of an earlier version, which never touches the file.
-    remote = machine not in ('', _machine())
+    remote = machine != _machine()
     return name or 'another job', os.fstat(file.fileno()).st_mtime if remote else None
 
 
@@ -140,7 +139,7 @@ class FolderLock:
 
 
 def is_locked(folder: Path) -> bool:
-    """By a live job. Not for the process that holds the lock: closing the file would release it."""
+    """Whether a live job holds the lock. The holder must not ask, as that would release it."""
     with contextlib.suppress(OSError), open(folder / LOCK_NAME, errors='replace') as file:
         try:
             fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -19,6 +19,13 @@ def holds_data(kind: type) -> bool:
     return not any('__del__' in vars(base) or '__call__' in vars(base) for base in kind.__mro__)
 
 
+def loaded_class(module: str, name: str) -> Any:
+    """Returns the class with this qualified name, or None. It imports nothing."""
+    kind = functools.reduce(lambda owner, part: getattr(owner, '__dict__', {}).get(part),
+                            name.split('.'), sys.modules.get(module))
+    return kind if isinstance(kind, type) else None
+
+
 def pack_object(keys: Keys, value: Any) -> Any:
     kind = value if isinstance(value, type) else type(value)
     tag = {_CLASS: (kind.__module__, kind.__qualname__)}
@@ -52,12 +59,11 @@ def build(value: Any) -> Any:
             value[key] = build(item)
         return value
     module, name = value[_CLASS]
-    kind: Any = functools.reduce(lambda owner, part: getattr(owner, '__dict__', {}).get(part),
-                                 name.split('.'), sys.modules.get(module))
-    if not isinstance(kind, type) or ('fields' in value and not holds_data(kind)):
+    kind = loaded_class(module, name)
+    if kind is None or ('fields' in value and not holds_data(kind)):
         raise LookupError(f'{module}.{name} is not a loaded class that holds data')
     if 'member' in value:
-        return kind.__members__[value['member']]  # type: ignore[attr-defined]
+        return kind.__members__[value['member']]
     if 'fields' not in value:
         return kind
     instance: Any = object.__new__(kind)

@@ -17,7 +17,7 @@ from ..base import files, torch_internals
 from ..base.arguments import is_url
 from ..run import ResumeError
 from ..run.state import Checkpoint
-from .format import Stamp
+from .format import ResumeMeta
 from .plain import from_plain
 from .unpickling import RefusedGlobalError, SkimmingUnpickler, restricted_pickle
 
@@ -122,7 +122,7 @@ def read(path: Path, safe_globals: dict[str, Any], verify: bool = True) -> Check
 def with_original_types(checkpoint: Any, name: object) -> Checkpoint:
     if not isinstance(checkpoint, dict):
         raise UnusableCheckpointError(name, f'it holds a {type(checkpoint).__name__}, not a dict')
-    stamp = Stamp.of(checkpoint.get('meta'), name)
+    stamp = ResumeMeta.of(checkpoint.get('meta'), name)
     return from_plain(checkpoint, stamp.conversions if stamp else ())
 
 

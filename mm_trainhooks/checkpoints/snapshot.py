@@ -46,7 +46,7 @@ class Snapshotter:
         return snapshot
 
     def take_briefly(self, state: Any) -> Any:
-        """For a write that ends before training goes on: CPU tensors need no copy."""
+        """Copies no CPU tensor, so the write must end before training goes on."""
         devices = set()
         map_tensors(state, lambda tensor: devices.add(tensor.device.type))
         if devices <= {'cpu'}:

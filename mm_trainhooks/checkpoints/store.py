@@ -15,7 +15,7 @@ from ..run.events import Position
 from ..run.state import Checkpoint
 from . import format
 from .catalog import Entry, is_checkpoint_name
-from .format import Line
+from .format import Branch
 from .reading import UnusableCheckpointError
 from .rewind import Rewind
 
@@ -60,17 +60,19 @@ def duplicate(source: Path, target: Path) -> None:
 
 @dataclass
 class Owner:
-    """A line of a run. Whatever writes or removes a checkpoint, the stack too, asks here first."""
+    """A branch of a run. All that writes or removes a checkpoint asks here first."""
 
     run: str
-    line: Line
+    line: Branch
     say: Callable[[str], None] = lambda message: None
     named: Sequence[Path] = ()  # by the config or the command
     # Files that failed verification are kept, and don't count towards `keep`.
     damaged: set[Path] = field(default_factory=set)
+    # Raises if another job has taken the folder over. A save can stall for longer than that takes.
+    confirm_locks: Callable[[], None] = lambda: None
 
     def _other_owner(self, path: Path) -> str | None:
-        """A word for whose file this is, unless it is this line's."""
+        """A word for whose file this is, unless it is this branch's."""
         try:
             entry = Entry.read(path)
         except UnusableCheckpointError:
@@ -86,13 +88,15 @@ class Owner:
         return None if entry.line.number == self.line.number else f'line{entry.line.number}'
 
     def may_remove(self, path: Path) -> bool:
+        self.confirm_locks()
         if not path.is_file() or path.suffix not in ('.pth', '.pt'):
             return True
         return self._other_owner(path) is None and not any(
             each.exists() and each.samefile(path) for each in self.named)
 
     def make_room(self, path: Path, suffix: str | None = None) -> None:
-        """Names are positions, so a damaged file or one of another line may have this name."""
+        """Names are positions, so a damaged file or one of another branch may have this name."""
+        self.confirm_locks()
         if path.is_file() and not path.is_symlink():
             suffix = self._other_owner(path) or suffix
             if suffix is not None:
@@ -134,6 +138,7 @@ class Store:
         return path
 
     def point_at(self, path: Path) -> None:
+        self._owner.confirm_locks()
         files.replace_link(self.folder / format.LATEST_LINK, path.name)
         self._note_latest(path)
 

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from ..base import torch_internals
 from ..base.text import name_some
 from ..base.torch_internals import own_buffers
-from .late_keys import plain_key
+from .late_keys import plain_key, transient_keys
 
 # With MMEngine's EMAHook the first holds the average and the second the live weights.
 _WEIGHT_KEYS = ('state_dict', 'ema_state_dict')
@@ -61,10 +61,11 @@ class Mismatch(NamedTuple):
     def between(cls, model: torch.nn.Module, saved: Mapping[str, Any],
                 free: Container[str] = ()) -> Mismatch:
         """Keys in `free` may come, go and change their shape."""
-        own = model.state_dict()
+        own, transient = model.state_dict(), transient_keys(model)
         return cls(
             [key for key in own if key not in saved and not key.endswith('num_batches_tracked')],
-            [key for key in saved if key not in own and key not in free],
+            [key for key in saved
+             if key not in own and key not in free and plain_key(key) not in transient],
             {key: f'{key} (saved {tuple(saved[key].shape)}, model {tuple(value.shape)})'
              for key, value in own.items()
              if key in saved and key not in free and isinstance(value, torch.Tensor)

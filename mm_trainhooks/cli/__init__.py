@@ -1,12 +1,14 @@
 """`mm-trainhooks`. Each command is a module with `add_arguments(parser)` and `run(args)`.
 
-Only the chosen one is imported: `status`, `stop` and `run` must not wait for torch.
+Only the chosen one is imported, and it imports torch only once its `run` needs it. So every
+`--help`, and each command that only reads files, works on a login node.
 """
 from __future__ import annotations
 
 import argparse
 import ast
 import importlib
+import io
 import sys
 from pathlib import Path
 from typing import Sequence
@@ -29,6 +31,8 @@ def _summary(name: str) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     patches = Patches()
     streams.outlive_reader(patches)  # as in `report | head`
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != 'utf-8':
+        sys.stdout.reconfigure(errors='replace')  # a name may not fit the terminal's encoding
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
     finally:
@@ -51,4 +55,10 @@ def _run(words: list[str]) -> int:
         return module.run(args)
     except (UsageError, ResumeError, UnsupportedError, FolderInUseError) as error:
         print(f'mm-trainhooks {args.command_name}: {error}', file=sys.stderr)
+        return 2
+    except ModuleNotFoundError as error:
+        if error.name not in ('torch', 'numpy'):
+            raise
+        print(f'mm-trainhooks {args.command_name}: this needs {error.name}, which {sys.executable} '
+              'does not have. Run it in the environment that you train in.', file=sys.stderr)
         return 2

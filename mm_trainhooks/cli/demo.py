@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 from .. import stacks
 from ..base.arguments import UsageError
-from ..checkpoints import reading
 from ..stopping import status
 
 CONFIG = Path(__file__).parent.parent / 'configs' / 'digits.py'
@@ -55,6 +54,8 @@ def _train(work_dir: Path, interrupt: bool = False) -> None:
 
 
 def _result(work_dir: Path) -> _Result:
+    from ..checkpoints import reading
+
     final = status.read(work_dir)
     checkpoint = reading.read(work_dir / final['checkpoint'], {})
     digest = hashlib.sha256()
@@ -82,8 +83,8 @@ def _compare(folder: Path) -> int:
 
 def run(args: argparse.Namespace) -> int:
     if stacks.has_legacy() or not all(map(importlib.util.find_spec,
-                                          ('mmengine', 'mmcv', 'sklearn'))):
-        raise UsageError('the demo needs MMEngine, mmcv 2 and scikit-learn. In a fresh '
+                                          ('torch', 'mmengine', 'mmcv', 'sklearn'))):
+        raise UsageError('the demo needs torch, MMEngine, mmcv 2 and scikit-learn. In a fresh '
                          'environment, install this package with its extra: pip install ".[demo]"')
     if args.work_dir is None:
         with tempfile.TemporaryDirectory(prefix='mm_trainhooks-demo-') as folder:

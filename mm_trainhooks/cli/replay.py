@@ -13,10 +13,8 @@ from typing import Any
 
 from ..base.arguments import UsageError
 from ..base.text import name_some
-from ..checkpoints import config_diff, format
-from ..checkpoints.reading import read_meta
+from ..checkpoints import config_diff
 from ..run import ResumeError
-from ..trials.launch import config_named_by
 from .scratch import add_trial_arguments, training_command
 
 _DEBUG_NAME = re.compile(r'debug_ep\d+(_rank\d+)?\.pth')
@@ -50,8 +48,10 @@ def _latest_failure(work_dir: Path) -> list[Path]:
 
 
 def _meta(path: Path) -> dict[str, Any]:
-    meta = read_meta(path)
-    stamp = format.Stamp.of(meta, path)
+    from ..checkpoints import format, reading
+
+    meta = reading.read_meta(path)
+    stamp = format.ResumeMeta.of(meta, path)
     if stamp is None or stamp.writer:
         raise UsageError(f'{path} is not the record of a failed step; give a debug_ep*.pth that '
                          'mm_trainhooks wrote, or its work dir')
@@ -86,6 +86,9 @@ def _config_of(path: Path, text: str, scratch: Path) -> Path:
 
 
 def run(args: argparse.Namespace) -> int:
+    from ..checkpoints import format
+    from ..trials.launch import config_named_by
+
     if not args.path.exists():
         raise UsageError(f'{args.path} does not exist; give a work dir or a debug_ep*.pth')
     paths = _latest_failure(args.path) if args.path.is_dir() else [args.path]

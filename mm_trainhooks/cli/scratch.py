@@ -3,10 +3,14 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import stacks
 from ..base.arguments import UsageError
-from ..trials.launch import TrainingCommand
+from ..base.text import describe_error
+
+if TYPE_CHECKING:
+    from ..trials.launch import TrainingCommand
 
 
 def add_trial_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,12 +32,14 @@ def is_legacy(config: Path) -> bool:
 
 
 def training_command(config: Path, args: argparse.Namespace) -> TrainingCommand:
+    from ..trials.launch import TrainingCommand
+
     try:
         needs_command = not args.command and is_legacy(config)
     except UsageError:
         raise
     except Exception as error:
-        raise UsageError(f'{config} cannot be loaded: {type(error).__name__}: {error}') from None
+        raise UsageError(f'{config} cannot be loaded: {describe_error(error)}') from None
     if needs_command:
         raise UsageError('on MMCV 1.x each project has a training script of its own. Give its '
                          f'command at the end, as in: -- python tools/train.py {config}')

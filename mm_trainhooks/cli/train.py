@@ -10,7 +10,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from .. import hooks, stacks
+from .. import stacks
 from ..base.arguments import UsageError
 from ..launching import hook_list
 from .scratch import is_legacy
@@ -23,25 +23,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--resume', nargs='?', const='auto', metavar='PATH',
                         help='a checkpoint, or a folder for its newest; the work dir by default')
     parser.add_argument('--amp', action='store_true', help='train in mixed precision')
-    parser.add_argument('--sync_bn', '--sync-bn', choices=['none', 'torch', 'mmcv'],
-                        default='none', help='convert BatchNorm to this SyncBatchNorm')
+    parser.add_argument('--sync_bn', choices=['none', 'torch', 'mmcv'], default='none',
+                        help='convert BatchNorm to this SyncBatchNorm')
     parser.add_argument('--auto-scale-lr', action='store_true',
                         help='scale the learning rate with the total batch size')
     parser.add_argument('--ceph', action='store_true', help="use mmdet3d's Ceph back end")
-    action: Any = 'store'
-    if stacks.has_engine():
-        from ..stacks.engine.configs import DictAction as action  # type: ignore[no-redef]
-    parser.add_argument('--cfg-options', nargs='+', action=action, metavar='KEY=VALUE',
+    parser.add_argument('--cfg-options', nargs='+', action='extend', metavar='KEY=VALUE',
                         help='override settings of the config')
     parser.add_argument('--launcher', choices=['none', 'pytorch', 'slurm', 'mpi'], default='none')
     parser.add_argument('--local_rank', '--local-rank', type=int, default=0)
 
 
 def _checked(text: str) -> list[tuple[str, dict[str, Any]]]:
+    from ..hooks import PUBLIC, argument_names
+
     parsed = hook_list.parse(text)
     for name, arguments in parsed:
         try:
-            getattr(hooks, name)(**arguments)  # fails now, and not after the model is built
+            argument_names.refuse_unknown(PUBLIC[name], arguments)
+            PUBLIC[name](**arguments)  # fails now, and not after the model is built
         except (TypeError, ValueError) as error:
             raise UsageError(f'--hooks {text!r}: {error}') from None
     return parsed
@@ -73,10 +73,12 @@ def run(args: argparse.Namespace) -> int:
     if is_legacy(Path(args.config)):
         raise UsageError(_advice_for_legacy(args.config, wanted))
     from ..stacks.engine import configs
+    from ..trials.trial_config import parse_options
 
     stacks.register_all()
     os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
-    cfg = configs.load(args.config, args.cfg_options, args.work_dir)
+    options = parse_options(args.cfg_options or [], configs.DictAction)
+    cfg = configs.load(args.config, options, args.work_dir)
     try:
         if args.ceph:
             cfg = configs.use_ceph(cfg)
@@ -90,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
     if args.sync_bn != 'none':
         cfg.sync_bn = args.sync_bn
     configs.append_hooks(cfg, wanted)
-    automatic = configs.has_hook(cfg, 'AutoResumeHook')
+    automatic = configs.resumes_itself(cfg)
     # The hook resumes unasked, and a bare --resume must not cost the first launch its load_from.
     if args.resume is not None and not (automatic and args.resume == 'auto'):
         cfg.resume, cfg.load_from = True, None if args.resume == 'auto' else args.resume

@@ -1,6 +1,7 @@
 """What the commands need to know about a work dir that some other process may be using."""
 from __future__ import annotations
 
+import os
 import socket
 import time
 from pathlib import Path
@@ -21,8 +22,12 @@ def _is_alive(work_dir: Path, fields: dict[str, Any]) -> bool:
     return not unlocked_for_sure and time.time() - fields.get('updated', 0) < SILENT_SECONDS
 
 
+def has_status(folder: Path) -> bool:
+    return any(os.path.exists(folder / name) for name in (status.STATUS_NAME, notice.NAME))
+
+
 def read_status(work_dir: Path) -> dict[str, Any]:
-    """As in `status.json`, except that a job that died without a word is `failed`."""
+    """Returns the fields of `status.json`, in which a job that died without a word is `failed`."""
     if not work_dir.is_dir():
         raise UsageError(f'{work_dir} is not a folder; give the work dir of a run')
     fields = status.read(work_dir)
@@ -32,8 +37,9 @@ def read_status(work_dir: Path) -> dict[str, Any]:
         raise UsageError(f'{work_dir / status.STATUS_NAME} is damaged or cannot be read. The '
                          'checkpoints do not depend on it, and the job writes it anew')
     if 'state' not in fields:
-        raise UsageError(f'{work_dir} has no {status.STATUS_NAME}: no run with AutoResumeHook or '
-                         'a runner with cancel has started there')
+        raise UsageError(f'{work_dir} has no {status.STATUS_NAME}: no run with RecommendedHooks '
+                         'or AutoResumeHook has started there. If the config has one of them, '
+                         'check that no second custom_hooks replaces its list')
     fields = {'iter': 0, 'epoch': 0, 'launch_id': '', **fields}
     if fields['state'] == 'running' and not _is_alive(work_dir, fields):
         gone = 'the process is gone' + (status.if_disk_is_full(work_dir)
@@ -58,7 +64,7 @@ def ask(work_dir: Path, request: Request) -> str:
 
 
 def empty_folder(flag: str, path: Path) -> Path:
-    """Is made if it is missing."""
+    """The folder is created if it is missing."""
     try:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise UsageError(f'{flag} {path} is not an empty folder')

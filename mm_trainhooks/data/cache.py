@@ -31,7 +31,7 @@ def key_of(path: str, status: os.stat_result) -> tuple[int, int]:
 
 
 def write_at(descriptor: int, content: Any, offset: int) -> None:
-    """Not through a mapping, where running out of memory is SIGBUS and not an error."""
+    """Writes without a mapping, in which running out of memory is SIGBUS and not an error."""
     rest = memoryview(content).cast('B')
     while rest:
         written = os.pwrite(descriptor, rest, offset)

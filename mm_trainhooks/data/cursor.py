@@ -25,11 +25,11 @@ class Cursor:
     """
 
     def __init__(self, loader: DataLoader, seeds: Seeds, seed_samples: bool,
-                 warn: Callable[[str], None]) -> None:
+                 not_exact: Callable[[str], None]) -> None:
         self.loader = loader
         self.seeds = seeds
         self._seed_samples = seed_samples
-        self._warn = warn
+        self._not_exact = not_exact
         self._first_pass = 0  # of this loader
         # `verify` cuts passes short. This gives a pass's number of batches, or None for all.
         self.batches_in: Callable[[int], int | None] = lambda pass_number: None
@@ -50,9 +50,9 @@ class Cursor:
         self.delivered = 0
         self.last_indices: Any = ''
         self.seen = array('q')
-        # These two follow a change of geometry. Batch number `origin[0]` begins at entry
-        # `origin[1]` of an endless stream, or is the first of `redealt`, which ends the pass.
-        self.origin = (0, 0)
+        # These two follow a change of geometry. Batch number `offset[0]` begins at entry
+        # `offset[1]` of an endless stream, or is the first of `redealt`, which ends the pass.
+        self.offset = (0, 0)
         self.redealt: list[list[int]] | None = None
         self._states_at_start: list[Any] | None = None
         self._epochs_told: list[Any] = []
@@ -95,7 +95,7 @@ class Cursor:
 
     def _remaining(self) -> Iterator[Any]:
         if self.redealt is not None:
-            return iter(self.redealt[self.delivered - self.origin[0]:])
+            return iter(self.redealt[self.delivered - self.offset[0]:])
         if self._already_drawn is not None:
             return self._already_drawn
         samplers = self.samplers
@@ -109,12 +109,12 @@ class Cursor:
         else:
             self._load_sampler_states(self._states_at_start)
         to_skip = self.delivered
-        if stock_samplers.endless(samplers) and (to_skip or self.origin[1]):
-            to_skip -= self.origin[0]
+        if stock_samplers.endless(samplers) and (to_skip or self.offset[1]):
+            to_skip -= self.offset[0]
             # One batch is left to be drawn for real, as a check on the order.
             leap = max(to_skip - 1, 0) if stock_samplers.batches_are_slices(samplers) else 0
             per_batch = (stock_samplers.batch_size(self.loader) or 1) * samplers[-1].world_size
-            stock_samplers.seek_endless(samplers, self.origin[1] + leap * per_batch)
+            stock_samplers.seek_endless(samplers, self.offset[1] + leap * per_batch)
             to_skip -= leap
         batches = self._draw(self.pass_number)
         self._skip(batches, to_skip)
@@ -130,10 +130,11 @@ class Cursor:
             if self._tracks_seen:
                 self.seen.extend(indices)
         if _as_text(self.last_indices) not in ('', _as_text(indices)):
-            self._warn('Not bit-exact: the sampler now gives another order than before the stop. '
-                       'Training goes on at the same batch number, so this pass may repeat or '
-                       'miss samples. Let the order depend on a seed and the epoch alone, or '
-                       'give the sampler state_dict and load_state_dict.')
+            self._not_exact(
+                'the sampler now gives another order than before the stop. Training goes on at '
+                'the same batch number, so this pass may repeat or miss samples. Let the order '
+                'depend on a seed and the epoch alone, or give the sampler state_dict and '
+                'load_state_dict')
 
     def _draw(self, pass_number: int) -> Iterator[Any]:
         samplers = self.samplers
@@ -199,7 +200,7 @@ class Cursor:
             'delivered': self.delivered,
             'last_indices': _as_text(self.last_indices),
             'seen': np.array(self.seen, dtype=np.int32),
-            'origin': self.origin,
+            'origin': self.offset,
             'redealt': self.redealt,
             # A sampler runs ahead of training, so what is kept is its state before the pass.
             'samplers': self._states_at_start or self._sampler_states(),
@@ -213,7 +214,7 @@ class Cursor:
         self.delivered = state['delivered']
         self.last_indices = state['last_indices']
         self.seen = array('q', state['seen'].tolist())
-        self.origin = tuple(state['origin'])
+        self.offset = tuple(state['origin'])
         self.redealt = state['redealt']
         for sampler, seed in zip(self.samplers, state['sampler_seeds']):
             if seed is not None and getattr(sampler, 'seed', seed) != seed:

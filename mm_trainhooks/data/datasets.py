@@ -32,7 +32,7 @@ def forget_object_cursors(dataset: Any, patches: Patches) -> None:
 
 
 def caching_transforms(dataset: Any) -> list[str]:
-    """Such as mmdet's CachedMosaic, which mixes in whatever its worker loaded earlier."""
+    """Names the transforms that mix in earlier samples, such as mmdet's CachedMosaic."""
     return sorted({type(transform).__name__ for transform in transforms(dataset)
                    if hasattr(transform, known.EARLIER_SAMPLES)
                    and getattr(transform, known.USES_EARLIER_SAMPLES, True)})

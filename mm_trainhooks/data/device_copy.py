@@ -60,7 +60,7 @@ class CudaCopier:
         self._stream = torch.cuda.Stream(device)
 
     def start(self, batch: Any) -> Copying:
-        """In any thread. torch keeps a pinned block from reuse until its copy is done."""
+        """Any thread may call. torch keeps a pinned block from reuse until its copy is done."""
         copies = []
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -80,7 +80,7 @@ class CudaCopier:
         return Copying(batch, copies, self._stream.record_event())
 
     def finish(self, copying: Copying) -> Any:
-        """In the training thread. Its stream waits for the copy; the thread doesn't."""
+        """Call this in the training thread. Its stream waits for the copy; the thread doesn't."""
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(copying.done)
         for tensor in copying.tensors:

@@ -153,7 +153,7 @@ class Feed:
 
     @property
     def indices_awaited(self) -> Any:
-        """Those of the batch that comes next, or that has just failed to load."""
+        """The indices of the batch that comes next, or that has just failed to load."""
         passes = self._under_way()
         return passes[-1].indices_awaited if passes else None
 

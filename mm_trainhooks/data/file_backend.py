@@ -12,14 +12,14 @@ from .cache import FileCache
 
 
 class FileBackend(ABC):
-    """Is pickled for spawned workers, so it must not keep the run that it is built from."""
+    """It is pickled for spawned workers, so it must not keep the run that it is built from."""
 
     @abstractmethod
     def readers(self) -> list[Any]:
         """This process's objects whose `get(path)` reads a local file; the default one first."""
 
     def read(self, path: str) -> bytes:
-        """From storage, past any cache."""
+        """Reads from storage, past any cache."""
         reader = self.readers()[0]
         return type(reader).get(reader, path)
 
@@ -47,7 +47,7 @@ def _is_served(reader: Any, cache: FileCache) -> bool:
 
 
 def serve(cache: FileCache, backend: FileBackend, patches: Patches) -> None:
-    """In this process. Harmless if repeated."""
+    """Serves the cache in this process. A second call is harmless."""
     readers = backend.readers()
     for reader in readers:
         # A reader of another kind might make other bytes of the same file.
@@ -68,7 +68,7 @@ class _WorkerInit:
 
 def serve_workers(loader: DataLoader, cache: FileCache, backend: FileBackend,
                   patches: Patches) -> None:
-    """In the workers that `loader` starts from now on. Harmless if repeated."""
+    """Serves it in the workers that `loader` starts from now on. A second call is harmless."""
     init = loader.worker_init_fn
     while init is not None:  # others of this package wrap it too
         if isinstance(init, _WorkerInit) and init.cache is cache:

@@ -39,13 +39,13 @@ def _find(dataset: Any) -> list[tuple[str, Any]]:
 
 
 def load_in_this_process(datasets: Iterable[Any]) -> None:
-    """Those that the trainer itself loads samples of, as they now are. Workers know theirs."""
+    """Notes the datasets whose samples the trainer itself loads. Workers know theirs."""
     _found.clear()
     _found.update({id(dataset): (dataset, _find(dataset)) for dataset in datasets})
 
 
 def also_load_in_this_process(dataset: Any) -> None:
-    """For one whose workers do the rest."""
+    """Adds a dataset of which workers load most samples, and the trainer a few."""
     _found[id(dataset)] = dataset, _find(dataset)
 
 

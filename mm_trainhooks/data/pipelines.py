@@ -91,7 +91,7 @@ def _is_watched(transform: Any, around: Around) -> bool:
 
 
 def watch(dataset: Any, around: Around) -> None:
-    """In this process, and in workers started later. Harmless if repeated."""
+    """Watches in this process, and in workers started later. A second call is harmless."""
     for path, transform, put in _slots(dataset):
         if (callable(transform) and transform.__class__.__name__ != 'Compose'
                 and not _is_watched(transform, around)):

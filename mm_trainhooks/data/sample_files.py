@@ -14,7 +14,7 @@ _NESTED_INDEX = ('idx', 'index', 'sample_idx')  # in an index that is a dict or 
 
 
 def _locals(error: BaseException | None) -> list[dict[str, Any]]:
-    """Of the frames that `error` passed through, from where it was raised."""
+    """Yields the locals of the frames that `error` passed through, from where it was raised."""
     frames = traceback.walk_tb(error.__traceback__) if error else ()
     return [frame.f_locals for frame, _ in frames][::-1]
 

@@ -12,14 +12,14 @@ from typing import Any, Iterable, Iterator
 import numpy as np
 import torch
 
-from ..base import generators
+from ..base import devices, generators
 from . import owned_generators
 
 _WORDS = struct.Struct('<QI4xQQ')
 
 
 def derive(key: str) -> tuple[int, int, int, int]:
-    """Seeds for Python, numpy, torch and CUDA.
+    """Seeds for Python, numpy, torch and the model's device.
 
     They must differ: given one seed, numpy and torch draw nearly the same numbers. They are
     hashed, not offset, because both keep only 32 bits.
@@ -27,19 +27,17 @@ def derive(key: str) -> tuple[int, int, int, int]:
     return _WORDS.unpack(hashlib.blake2b(key.encode(), digest_size=32).digest())
 
 
-def reseed(key: str, cuda: bool = False) -> None:
-    python_seed, numpy_seed, torch_seed, cuda_seed = derive(key)
+def reseed(key: str, device: torch.device | None = None) -> None:
+    python_seed, numpy_seed, torch_seed, device_seed = derive(key)
     random.seed(python_seed)
     np.random.seed(numpy_seed)
     # torch.manual_seed would also visit every device, at 25 times the cost.
     torch.default_generator.manual_seed(torch_seed)
-    if cuda:
-        # The model need not be on the current device: `--gpu-id 1` moves it and selects nothing.
-        torch.cuda.manual_seed_all(cuda_seed)
+    devices.seed(device, device_seed)
 
 
 def reseed_for_sample(key: str) -> None:
-    """Also the generators that transforms own, and OpenCV's and numba's."""
+    """Also seeds the generators that transforms own, and OpenCV's and numba's."""
     reseed(key)
     for path, generator in owned_generators.current():
         generators.seed(generator, derive(f'{key}/{path}')[0])
@@ -56,15 +54,15 @@ def reseed_for_sample(key: str) -> None:
 
 def generator_states(gpu: torch.device | None = None) -> dict[str, Any]:
     return {'python': random.getstate(), 'numpy': np.random.get_state(),
-            'torch': torch.get_rng_state(), 'cuda': torch.cuda.get_rng_state(gpu) if gpu else None}
+            'torch': torch.get_rng_state(),
+            'cuda': devices.generator_state(gpu)}  # the stored key, whatever the device
 
 
 def restore_generators(states: dict[str, Any], gpu: torch.device | None = None) -> None:
     random.setstate(states['python'])
     np.random.set_state(states['numpy'])
     torch.set_rng_state(states['torch'])
-    if gpu and states['cuda'] is not None:
-        torch.cuda.set_rng_state(states['cuda'], gpu)
+    devices.set_generator_state(gpu, states['cuda'])
 
 
 @contextlib.contextmanager

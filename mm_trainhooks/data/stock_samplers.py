@@ -62,7 +62,7 @@ def batches_are_slices(samplers: list[Any]) -> bool:
 
 
 def tell_epoch(loader: DataLoader, epoch: int) -> None:
-    """As the stacks do it: the loader's sampler, or else the one inside its batch sampler."""
+    """Tells, as the stacks do, the loader's sampler, or else the one inside its batch sampler."""
     for sampler in (loader.sampler, getattr(loader.batch_sampler, 'sampler', None)):
         if sampler is not None and hasattr(sampler, 'set_epoch'):
             sampler.set_epoch(epoch)

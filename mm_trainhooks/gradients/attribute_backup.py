@@ -81,7 +81,7 @@ def _put_back(container: Any, saved: Any, is_module: bool, counters_go_on: bool)
 
 
 class _Attributes:
-    """Those of one module, with the containers and helper objects below them."""
+    """The attributes of one module, with the containers and helper objects below them."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._fields = vars(module)

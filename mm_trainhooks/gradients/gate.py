@@ -27,12 +27,12 @@ MOST_OVERFLOWS = 50  # in a row
 LEAST_SCALE = 1e-4
 
 
-class Referee(ABC):
+class UpdatePolicy(ABC):
     """Has the say over updates that are dropped. Every rank is asked and told the same."""
 
     @abstractmethod
     def wants_drop(self, optimizer: Optimizer) -> bool:
-        """Of the update under way, finite or not."""
+        """Whether to drop the update that is under way, even if it is finite."""
 
     @abstractmethod
     def on_dropped(self, optimizer: Optimizer, faults: Sequence[Fault], message: str) -> None: ...
@@ -60,7 +60,7 @@ class GradientGate(GradientWatcher, Listener):
     def __init__(self, run: Run) -> None:
         self.action = 'skip'
         self.interval: int | None = None  # between logs of module norms; None logs no norm at all
-        self.referee: Referee | None = None  # outranks `action`
+        self.policy: UpdatePolicy | None = None  # outranks `action`
         self.use = GradientUse(run)
         self._run = run
         self._probe = run.shared(StepProbe).hold(self)
@@ -85,7 +85,7 @@ class GradientGate(GradientWatcher, Listener):
         pending = run.gradients_pending
         for streaks in () if pending else self._streaks.values():
             streaks.fault, streaks.losses = None, []
-        if self.action != 'skip' and not self.referee:
+        if self.action != 'skip' and not self.policy:
             return
         if pending and self._attributes:
             self._before_forward = self._attributes.go_on
@@ -122,16 +122,19 @@ class GradientGate(GradientWatcher, Listener):
             self._attributes.restore()
 
     def _mend_buffers(self, only_statistics: bool) -> None:
-        """For a step with a finite loss. Other buffers than statistics may hold inf by design."""
-        names = self._buffers.spoilt(only_statistics) if self.referee and self._buffers else []
+        """Runs after a step with a finite loss.
+
+        Other buffers than statistics may hold inf by design.
+        """
+        names = self._buffers.spoilt(only_statistics) if self.policy and self._buffers else []
         if names:
             self._restore_state()
             run = self._run
             # Both stacks show only errors of ranks other than 0.
             (run.logger.warning if run.ranks.is_main else run.logger.error)(
-                f'RecoveryHook puts the buffers back as they were before the step after '
-                f'{run.step and run.step.position}, on rank {run.ranks.rank}, because it left '
-                f'these not finite: {name_some(names)}.')
+                f'RecoveryHook puts the buffers back as they were before '
+                f'{run.step and run.step.position.advanced()}, on rank {run.ranks.rank}, because '
+                f'that step left these not finite: {name_some(names)}.')
 
     def on_accumulated(self, optimizer: Optimizer, scaler: Any) -> None:
         """Each rank by itself; they compare notes at the update."""
@@ -142,7 +145,7 @@ class GradientGate(GradientWatcher, Listener):
         if reading.bad_loss or (reading.bad_norms and scaler is None):
             fault = self._examine(reading)
             if fault is not None:
-                if self.action == 'raise' and not self.referee:
+                if self.action == 'raise' and not self.policy:
                     self._raise(describe([fault], self._run.ranks.size))
                 streaks.fault = streaks.fault or fault
                 self._restore_state()
@@ -155,10 +158,10 @@ class GradientGate(GradientWatcher, Listener):
         ranks, streaks = self._run.ranks, self._streaks[optimizer]
         earlier, losses = streaks.fault, streaks.losses
         streaks.fault, streaks.losses = None, []
-        if self.referee and self.referee.wants_drop(optimizer):
+        if self.policy and self.policy.wants_drop(optimizer):
             self._restore_state()
             return False
-        statistics = self._buffers.sum_of_statistics() if self.referee and self._buffers else None
+        statistics = self._buffers.sum_of_statistics() if self.policy and self._buffers else None
         reading = gradient_norms.read(optimizer, self._probe.totals, scaler, ranks,
                                       earlier is not None, losses, statistics)
         remark = ''
@@ -177,8 +180,8 @@ class GradientGate(GradientWatcher, Listener):
         if reading.bad_extra:
             self._mend_buffers(only_statistics=True)
         streaks.skips = streaks.overflows = 0
-        if self.referee:
-            self.referee.on_allowed(reading.loss if self._probe.totals else None)
+        if self.policy:
+            self.policy.on_allowed(reading.loss if self._probe.totals else None)
         if self.interval:
             self.use.note_norms(reading.parameters, reading.norms)
             self._log_norms(reading, streaks, self.interval)
@@ -191,9 +194,9 @@ class GradientGate(GradientWatcher, Listener):
         return None
 
     def _act(self, optimizer: Optimizer, faults: Sequence[Fault], message: str) -> bool:
-        if self.referee:
+        if self.policy:
             self._restore_state()
-            self.referee.on_dropped(optimizer, faults, message)
+            self.policy.on_dropped(optimizer, faults, message)
             return False
         if self.action == 'raise':
             self._raise(message)
@@ -213,7 +216,7 @@ class GradientGate(GradientWatcher, Listener):
                             f'`mm-trainhooks replay` on {self._run.work_dir}')
 
     def _warn_sparingly(self, message: str) -> None:
-        """Once the weights are spoilt, every step has the same to say."""
+        """Once the weights are not finite, every step would give the same warning."""
         iteration = self._run.position.iter
         if iteration < self._quiet_until:
             self._unmentioned += 1

@@ -85,7 +85,7 @@ def read(optimizer: Optimizer, losses: Sequence[Any], scaler: Any, ranks: Ranks 
 
 
 def look_closer(reading: Reading) -> list[torch.Tensor]:
-    """The parameters whose gradients truly are not finite. Norms that overflowed are mended."""
+    """The parameters whose gradients truly are not finite. Norms that overflowed are redone."""
     for number, (parameter, norm) in enumerate(zip(reading.parameters, reading.norms)):
         if not math.isfinite(norm) and parameter.grad is not None:
             reading.norms[number] = float(_values(parameter.grad).abs().double().norm())

@@ -48,7 +48,7 @@ def name_ranks(ranks: Collection[int], size: int) -> str:
 
 
 def nonfinite_values(values: Any) -> list[str]:
-    """As `loss_bbox[2] = nan`, for each tensor or number in a nest that is not finite."""
+    """Names each nested tensor or number that is not finite, as `loss_bbox[2] = nan`."""
     found = []
     for path, value in leaves(values):
         if isinstance(value, torch.Tensor) and value.is_floating_point() and not value.is_sparse:

@@ -57,8 +57,9 @@ def to_blame(faults: Sequence[Fault]) -> Sequence[Fault]:
 def describe(faults: Sequence[Fault], size: int) -> str:
     blamed = to_blame(faults)
     first = blamed[0]
-    lines = [f'The {"loss" if first.losses else "gradient"} is not finite in the step after '
-             f'{first.position}, on {name_ranks([fault.rank for fault in blamed], size)}.']
+    lines = [f'The {"loss" if first.losses else "gradient"} is not finite in '
+             f'{first.position.advanced()}, on '
+             f'{name_ranks([fault.rank for fault in blamed], size)}.']
     for fault in blamed[:_RANKS_SHOWN]:
         where = f' on rank {fault.rank}' if size > 1 else ''
         if fault.losses:

@@ -44,6 +44,7 @@ class GradientUse:
         self._ever_missed: set[str] = set()
         self._zero_updates: dict[str, int] = {}  # of those that never had any other gradient
         self._reported: set[tuple[str, str]] = set()
+        self.known_outside: set[int] = set()  # the ids of those that a sanity check has named
         wrappers = [module for module in run.wrapped_model.modules()
                     if isinstance(module, DistributedDataParallel) and hasattr(module, 'reducer')]
         self._searches = any(wrapper.find_unused_parameters for wrapper in wrappers)
@@ -142,7 +143,7 @@ class GradientUse:
         else:
             advice = (f'If no step needs them, {_FREEZE} in __init__, or remove them. If some '
                       f'steps do, set {_FLAG}.')
-        return (f'DDP cannot finish the step after {run.step.position}, because on rank '
+        return (f'DDP cannot finish {run.step.position.advanced()}, because on rank '
                 f'{run.ranks.rank} these parameters got no gradient: '
                 f'{by_module(missed, [*self.trainable, *missed])}. {advice} '
                 f'Samples: {name_samples(run.step)}.')
@@ -153,6 +154,7 @@ class GradientUse:
         self._stale = True
         optimised = {id(parameter) for optimizer in run.optimizers
                      for group in optimizer.param_groups for parameter in group['params']}
+        optimised |= self.known_outside
         missed = [name for name in trainable
                   if name in self._ever_missed and self.steps >= least_steps]
         findings = run.ranks.gather({

@@ -5,6 +5,7 @@ A thread would not do: compiled ops can block while they hold the GIL.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import faulthandler
 import math
 import mmap
@@ -27,6 +28,20 @@ _TICK_SECONDS = 0.1
 _LONGEST_TICK_SECONDS = 0.5
 _SHARED = struct.Struct('<qqd24s')
 _NO_STACKS = 'No stacks: the process takes no signals. It is stopped, or stuck in the kernel.\n'
+
+
+def _make_killable() -> int:
+    """Returns a signal with which a child can end this process at once.
+
+    Process 1 of a container gets only the signals that it handles, so SIGKILL is dropped. A
+    handler in Python would need the GIL. C's `_exit` needs nothing, and takes the signal's number
+    as the exit status.
+    """
+    if os.getpid() != 1:
+        return signal.SIGKILL
+    libc, number = ctypes.CDLL(None), signal.SIGRTMAX - 1
+    libc.signal(number, libc['_exit'])
+    return number
 
 
 class Progress(NamedTuple):
@@ -84,7 +99,7 @@ class Watchdog:
         self.note(0, 0, math.inf, 'starting')
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 - closed in close()
         faulthandler.register(DUMP_SIGNAL, self._stacks, all_threads=True)
-        self._trainer = os.getpid()
+        self._trainer, self._kill_signal = os.getpid(), _make_killable()
         forking.wait_until_safe()
         self._watcher = os.fork()
         if not self._watcher:
@@ -133,9 +148,10 @@ class Watchdog:
                 finally:
                     if os.getppid() == self._trainer:
                         # A stuck worker would never notice that its trainer is gone.
-                        for pid in (self._trainer, *(worker.pid for worker in workers)):
+                        for pid, fatal in ((self._trainer, self._kill_signal),
+                                           *((each.pid, signal.SIGKILL) for each in workers)):
                             with contextlib.suppress(ProcessLookupError):
-                                os.kill(pid, signal.SIGKILL)
+                                os.kill(pid, fatal)
                 return
             if now.timeout < math.inf and was_idle <= self._alarm < idle:
                 with contextlib.suppress(OSError):

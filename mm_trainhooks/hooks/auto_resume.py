@@ -1,10 +1,13 @@
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any, Sequence
 
 from ..base import arguments
-from ..logs.keeper import LogKeeper
+from ..logs.resumer import LogResumer
+from ..recovery import ledger
+from ..recovery.recoverer import Recoverer
 from ..recovery.recurrence import Recurrence
 from ..resume.numba_cache import NumbaCache
 from ..resume.settings import Settings
@@ -12,6 +15,7 @@ from ..run.events import Listener
 from ..run.protocol import Run
 from ..stopping.profile_requests import ProfileOnRequest
 from ..stopping.supervisor import Supervisor
+from ..validation.summary import ScoreReporter
 
 
 class AutoResumeHook(Listener):
@@ -29,13 +33,14 @@ class AutoResumeHook(Listener):
         forget: Attributes or classes to leave out of that, as ``'GridMask.l'`` or ``'GridMask'``.
         one_log: Keep one log of scalars, and one tracker run, for all launches of a run.
         numba_cache: Keep what numba compiles for the next launch.
+        overlap: Iterations to train past a suspension's save, so that the resume can be checked.
     """
 
     def __init__(self, interval: int = 50, out_dir: str | os.PathLike[str] | None = None,
                  save_every: str | float | None = '15m', time_limit: str | float | None = None,
                  keep: int = 2, exact: bool = True, exit_code: int = 75,
                  carry: bool = True, forget: str | Sequence[str] | None = (),
-                 one_log: bool = True, numba_cache: bool = True) -> None:
+                 one_log: bool = True, numba_cache: bool = True, overlap: int = 0) -> None:
         self.interval = arguments.whole_number('interval', interval)
         self.out_dir = None if out_dir is None else arguments.local_folder('out_dir', out_dir)
         self.save_iterations, self.save_seconds, self._remark = arguments.period(
@@ -49,6 +54,7 @@ class AutoResumeHook(Listener):
         self.forget = _names(forget)
         self.one_log = arguments.flag('one_log', one_log)
         self.numba_cache = arguments.flag('numba_cache', numba_cache)
+        self.overlap = arguments.whole_number('overlap', overlap, least=0, most=100)
 
     def on_setup(self, run: Run) -> None:
         if self._remark:
@@ -65,12 +71,23 @@ class AutoResumeHook(Listener):
         settings.exit_code = self.exit_code
         settings.carry, settings.forget = self.carry, self.forget
         settings.one_log = self.one_log
+        settings.overlap = self.overlap
+        settings.incidents_at = functools.partial(_incidents_at, run)
         run.shared(Supervisor)
+        run.shared(ScoreReporter)
         run.shared(ProfileOnRequest)
         run.shared(Recurrence)
         if self.numba_cache:
             run.shared(NumbaCache)
-        run.shared(LogKeeper)
+        run.shared(LogResumer)
+
+
+def _incidents_at(run: Run, iteration: int) -> str:
+    """Read from the file, which alone has both this launch's incidents and the earlier ones."""
+    incidents = ledger.read(run.work_dir) if run.find(Recoverer) else []
+    return ', '.join(sorted({
+        f'{each.kind} {each.samples}' if each.kind == 'sample' else each.kind for each in incidents
+        if each.in_force and each.covers(iteration) and each.kind != 'metric'}))
 
 
 def _names(forget: Any) -> tuple[str, ...]:

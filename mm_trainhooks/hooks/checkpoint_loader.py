@@ -49,7 +49,7 @@ class CheckpointLoader(Listener):
         weights._metadata = {self._rename(f'{key}.', own)[:-1]: value
                              for key, value in getattr(saved, '_metadata', {}).items()}
         mismatch = Mismatch.between(run.model, weights)
-        for key in (*mismatch.unexpected, *mismatch.misshapen):
+        for key in (*(weights.keys() - own.keys()), *mismatch.misshapen):
             del weights[key]
         if not weights:
             raise ValueError(

@@ -2,10 +2,13 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 import re
+from pathlib import Path
 from typing import Any
 
 from ..base import arguments, files
+from ..checkpoints import store
 from ..checkpoints.format import BEST_MODEL, LAST_MODEL, MODEL_FOLDER
 from ..checkpoints.metric_rule import rule_for
 from ..checkpoints.snapshot import on_cpu
@@ -66,12 +69,42 @@ class CheckpointSaver(Listener):
         if not run.by_epoch:
             self._state['rounds'] += 1
             self._round_ends(self._state['rounds'], f'iter_{run.position.iter}.pth')
-        best, self._problem = run.ranks.decide(lambda: self._new_best(run, metrics))
+        if self._takes_as_best(run, metrics):
+            self._owe(BEST_MODEL)
+
+    def on_scores_deferred(self, run: Run, folder: Path) -> None:
+        """The weights are saved as usual, and are kept in `folder` in case they prove the best."""
+        self._owe(self._candidate(folder))
+
+    def on_late_scores(self, run: Run, metrics: dict[str, Any], folder: Path) -> None:
+        name, owed = self._candidate(folder), self._state['owed']
+        best = self._takes_as_best(run, metrics)
+        if name in owed:  # nothing was trained since the validation
+            self._state['owed'] = [each for each in owed if each != name] + [BEST_MODEL] * best
+        # After a resume the scores may come again, and then the file is in its place already.
+        elif best and run.ranks.is_main and (folder / BEST_MODEL).is_file():
+            target = run.work_dir / MODEL_FOLDER / BEST_MODEL
+            try:
+                run.shared(Resumer).owner.make_room(target)
+                store.duplicate(folder / BEST_MODEL, target)
+            except OSError as error:
+                run.logger.error('%s could not be saved: %s', BEST_MODEL, error)
+            else:
+                run.say(f'Saved {BEST_MODEL} in {target.parent}.')
+
+    @staticmethod
+    def _candidate(folder: Path) -> str:
+        """Relative to the model folder, which lies in the work dir as `folder`'s parent does."""
+        return os.path.join(os.pardir, folder.parent.name, folder.name, BEST_MODEL)
+
+    def _takes_as_best(self, run: Run, metrics: dict[str, Any]) -> bool:
+        best, problem = run.ranks.decide(lambda: self._new_best(run, metrics))
         if best is not None:
             self._state['best_score'], self._state['best_of'] = best
-            self._owe(BEST_MODEL)
-        elif self._problem:
+        elif problem:
+            self._problem = problem
             self._owe()
+        return best is not None
 
     def _new_best(self, run: Run, metrics: dict[str, Any]) -> tuple[Any, str | None]:
         """A score that is the best so far, with its name and rule, and what is wrong, if any."""
@@ -122,13 +155,15 @@ class CheckpointSaver(Listener):
 
         def write() -> None:
             assert checkpoint is not None
-            first, *others = (run.work_dir / MODEL_FOLDER / name for name in names)
+            first, *others = (Path(os.path.normpath(run.work_dir / MODEL_FOLDER / name))
+                              for name in names)
+            shown = ', '.join(name for name in names if not name.startswith(os.pardir))
             try:
                 resumer.owner.write(resumer.collector.finish(on_cpu(checkpoint)), first, *others)
             except (NonFiniteError, OSError) as error:
-                run.logger.error('%s could not be saved: %s', ', '.join(names), error)
+                run.logger.error('%s could not be saved: %s', shown, error)
             else:
-                run.say(f'Saved {", ".join(names)} in {first.parent}.')
+                run.say(f'Saved {shown} in {first.parent}.')
 
         run.ranks.decide(write)
         if self._problem:

@@ -58,13 +58,13 @@ class DataCacheOperator(Listener):
         run.batches.fresh_workers = True
 
     def on_weights(self, run: Run) -> None:
-        """Before signals are trapped, so that a job can be ended while it fills."""
+        """Runs before signals are trapped, so that a job can be ended while it fills."""
         if run.nothing_to_do:
             return
         try:
             descriptor, writer = shared_memory.open_on_each_node(run.ranks)
         except OSError as error:
-            run.warn(f'DataCacheOperator keeps nothing, for want of shared memory: {error}.')
+            run.warn(f'DataCacheOperator keeps nothing, for lack of shared memory: {error}.')
             return
         try:
             self._fill(run, descriptor if writer else None)

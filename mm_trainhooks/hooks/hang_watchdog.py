@@ -135,7 +135,7 @@ def _group_timeout(run: Run) -> float:
 
 
 def _conclude(run: Run, report: HangReport, progress: Progress, verdict: str) -> None:
-    """In the watching process, whose copy of the run dates from when the watching began."""
+    """Runs in the watching process, whose copy of the run dates from when the watching began."""
     reason = f'no progress for {describe_duration(progress.timeout)}: {verdict}'
     run.logger.error("The job hangs, with %s. Each rank's stacks are in %s. Ending the job.",
                      reason, report.folder)

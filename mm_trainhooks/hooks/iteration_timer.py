@@ -73,7 +73,7 @@ class IterationTimer(Listener):
                 f'{units.number(rate)} samples/s; peak memory {units.size(peak)}'
                 + (f'; {arguments.describe_duration(left)} left' if left else ''))
         self._name_straggler(run, stragglers.find(stragglers.without_waits_for_rank_0(
-            dict(enumerate(rank[0] for rank in ranks)))))
+            dict(enumerate(rank[0] for rank in ranks))), totals.steps))
         return {**{f'timing/{phase}': mean for phase, mean in means.items()},
                 'timing/samples_per_second': rate, 'timing/peak_memory': peak}
 

@@ -18,7 +18,7 @@ class RecoveryHook(Listener):
     Args:
         max_samples: How many different samples may be replaced. By default that is 5% of the
             dataset, but at least 5 and at most 100.
-        max_steps: How many steps may be passed over; also how many updates may be dropped, and how
+        max_steps: How many steps may be skipped; also how many updates may be dropped, and how
             many scores may be missing.
         max_rollbacks: How often the run may go back to an earlier checkpoint.
         spike: Go back when the loss stays at this multiple of its recent level. None never does.

@@ -39,7 +39,7 @@ class ShareAnnotationsHook(Listener):
         run.batches.fresh_workers = True
 
     def on_weights(self, run: Run) -> None:
-        """Before signals are trapped, so that a job can be ended while it packs."""
+        """Runs before signals are trapped, so that a job can be ended while it packs."""
         if not run.nothing_to_do:
             self._share(run, [run.loader, *run.val_loaders], first=True)
 
@@ -58,7 +58,7 @@ class ShareAnnotationsHook(Listener):
             outcome = sharing.share([loader.dataset for loader in loaders], run.ranks, self.exclude,
                                     loaders, ahead)
         except OSError as error:
-            run.warn(f'ShareAnnotationsHook shares nothing, for want of shared memory: {error}.')
+            run.warn(f'ShareAnnotationsHook shares nothing, for lack of shared memory: {error}.')
             return
         if outcome.shared:
             for loader in loaders:

@@ -8,13 +8,12 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
-from ..base.process import STOP_SIGNALS
-from ..stopping import control, status
+from ..base.process import STOP_SIGNALS, Process
+from ..stopping import control, slurm, status
 from ..stopping.requests import Request
 from . import processes
-from .channel import Note, Order
+from .channel import EXPORTED, Note, Order
 from .notice import Notice
-from .processes import Process
 from .startup_watch import StartupWatch
 
 _TICK_SECONDS = 0.25
@@ -93,7 +92,7 @@ class Attempt:
         return list(self._latest.values())
 
     def follow(self, words: Sequence[str], env: dict[str, str]) -> None:
-        pid = processes.start(words, env)
+        pid = processes.start(*slurm.exporting(EXPORTED, words, env))
         try:
             # Trainers may outlive their launcher: SIGUSR1 kills torchrun, and makes them save.
             while self.code is None or any(not note.closed and note.process.is_alive
@@ -125,7 +124,7 @@ class Attempt:
     def _forward(self, number: int, group_has_it: bool) -> None:
         """To the trainers alone, if there are any.
 
-        A shell would die of it, srun would kill its tasks, and torchrun allows only 30 s to save.
+        A shell would die of it, srun would kill its tasks, and torchrun may allow only 30 s.
         """
         self._wound_down_at = None
         if not self._ask_to_stop(self._training(), number, group_has_it):

@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any, Iterator, NamedTuple
 
 from ..base import files
+from ..base.process import Process
+from ..stopping import torchrun
 from . import VARIABLE
-from .processes import Process
 
 START_VARIABLE = 'MM_TRAINHOOKS_RUN_START'  # so that `time_limit` spans the restarts
+EXPORTED = ('PYTHONPATH', VARIABLE, START_VARIABLE, torchrun.TIMEOUT_VARIABLE)
 _PREFIX = '.mm_trainhooks-run-'
 _STARTUP = str(Path(__file__).absolute().with_name('startup'))
 
@@ -67,7 +69,9 @@ class Order:
 
     def environment(self) -> dict[str, str]:
         path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get('PYTHONPATH')]))
-        return {START_VARIABLE: repr(time.time()), **os.environ, 'PYTHONPATH': path,
+        return {START_VARIABLE: repr(time.time()),
+                torchrun.TIMEOUT_VARIABLE: str(torchrun.LONG_TIMEOUT_SECONDS),
+                **os.environ, 'PYTHONPATH': path,
                 VARIABLE: json.dumps([self.hooks, self.inbox, self.launcher])}
 
     def send(self, note: Note) -> None:
@@ -75,7 +79,7 @@ class Order:
         files.write_json(Path(self.inbox, name), asdict(note))
 
     def take_notes(self) -> Iterator[Note]:
-        """In the order in which they were sent."""
+        """Returns the notes in the order in which they were sent."""
         for path in sorted(Path(self.inbox).glob('[0-9]*.json')):
             fields: dict[str, Any] = files.read_json(path)
             if fields:
@@ -94,7 +98,7 @@ class Order:
 
 @contextlib.contextmanager
 def inbox() -> Iterator[str]:
-    """In the current folder if that is writable: other nodes and containers see it, unlike /tmp."""
+    """It lies in the current folder if it can, because other nodes and containers see that."""
     try:
         folder = tempfile.mkdtemp(prefix=_PREFIX, dir=os.getcwd())
     except OSError:

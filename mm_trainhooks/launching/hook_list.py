@@ -3,9 +3,9 @@ from __future__ import annotations
 
 import argparse
 import ast
-from pathlib import Path
 from typing import Any, Sequence
 
+from ..base import hook_table
 from ..base.arguments import UsageError
 
 _WORDS = {'true': True, 'false': False, 'none': None, 'null': None}
@@ -24,6 +24,8 @@ class _Gather(argparse.Action):
 def _value(key: str | None, node: ast.expr) -> Any:
     if isinstance(node, ast.Name):  # `false`, or a word whose quotes the shell has taken
         return _WORDS.get(node.id.lower(), node.id)
+    if isinstance(node, ast.List):
+        return [_value(key, item) for item in node.elts]
     try:
         return ast.literal_eval(node)
     except ValueError:
@@ -33,28 +35,23 @@ def _value(key: str | None, node: ast.expr) -> Any:
 def add_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--hooks', nargs='*', default=['AutoResumeHook'], metavar='HOOK',
                         action=_Gather,
-                        help='hooks to add, as AutoResumeHook or "AutoResumeHook(keep=3)"; '
+                        help='hooks to add, as RecommendedHooks or "AutoResumeHook(keep=3)"; '
                              'AutoResumeHook by default')
-
-
-def names() -> list[str]:
-    source = (Path(__file__).parents[1] / 'hooks/__init__.py').read_bytes()
-    return [alias.name for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)
-            for alias in node.names]
 
 
 def parse(text: str) -> list[tuple[str, dict[str, Any]]]:
     """`Name`, `Name(key=literal)`, or several with commas between. Nothing is evaluated."""
-    known, parsed = {name.lower(): name for name in names()}, []
+    parsed = []
     try:
         for node in ast.parse(f'[{text.strip()}]', mode='eval').body.elts:  # type: ignore[attr-defined]
             called = node.func if isinstance(node, ast.Call) else node
-            name = getattr(called, 'id', None) or called.attr  # type: ignore[union-attr]
-            if name.lower() not in known or getattr(node, 'args', None):
-                raise ValueError(f'the hooks are {", ".join(known.values())}, and take keyword '
+            name = hook_table.find(getattr(called, 'id', None) or called.attr)  # type: ignore[union-attr]
+            if name is None or getattr(node, 'args', None):
+                raise ValueError(f'the hooks are {", ".join(hook_table.HOOKS)}, and take keyword '
                                  'arguments')
-            parsed.append((known[name.lower()], {word.arg: _value(word.arg, word.value)
-                                                 for word in getattr(node, 'keywords', ())}))
+            parsed.append((name, {word.arg: _value(word.arg, word.value)
+                                  for word in getattr(node, 'keywords', ())}))
+        hook_table.implied(parsed)  # checks `exclude`
     except (SyntaxError, AttributeError):
         raise UsageError(f'--hooks {text!r} is not a hook; try AutoResumeHook or '
                          '"AutoResumeHook(save_every=\'30m\')"') from None

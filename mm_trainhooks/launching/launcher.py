@@ -4,12 +4,12 @@ from __future__ import annotations
 import errno
 import signal
 from pathlib import Path
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 from ..base.arguments import UsageError
 from ..stopping.clusters import RequeueError
 from ..stopping.slurm import Slurm
-from . import channel, processes, startup_watch
+from . import channel, on_exit, processes, startup_watch
 from .attempt import Attempt, Signals, say
 from .channel import Order
 from .notice import Notice
@@ -18,6 +18,7 @@ from .processes import Process
 from .work_dirs import WorkDirs
 
 _MOST_IDLE_LAUNCHES = 3
+_REQUEUED = '; the job is requeued'
 _NO_RUNNER = (
     'no runner took the hooks, so nothing was saved for a resume. Either the command ended before '
     "it trained with MMEngine's or MMCV's runner, or its Python was out of reach: a script must "
@@ -28,6 +29,17 @@ _NO_RUNNER = (
 def _one_line(text: str) -> str:
     """People and scripts look for the cause in the last line of the output."""
     return ' '.join(text.split())
+
+
+class Ending(NamedTuple):
+    code: int
+    state: str  # as in `status.json`
+    reason: str
+
+
+def _announce(code: int, state: str, message: str) -> Ending:
+    say(message)
+    return Ending(code, state, message)
 
 
 class Progress:
@@ -59,8 +71,10 @@ class Progress:
 
 
 class Launcher:
-    def __init__(self, words: Sequence[str], hooks: str, work_dir: Path | None = None) -> None:
-        self._words, self._hooks = words, hooks
+    def __init__(self, words: Sequence[str], hooks: str, work_dir: Path | None = None,
+                 exit_command: str | None = None) -> None:
+        self._words, self._hooks, self._exit_command = words, hooks, exit_command
+        self._work_dir = str(work_dir or '')  # once a runner has told its own, that one
         self._signals = Signals()
         self._progress = Progress()
         self._work_dirs = WorkDirs(words, work_dir)
@@ -70,22 +84,37 @@ class Launcher:
 
     def run(self) -> int:
         processes.adopt_orphans()
+        with self._signals.held():
+            try:
+                ending = self._launch_until_done()
+            except Exception as error:
+                self._run_exit_command('failed', str(error))
+                raise
+            self._run_exit_command(ending.state, ending.reason)
+        return ending.code
+
+    def _launch_until_done(self) -> Ending:
         state, reason = None, ''
         try:
-            with self._signals.held(), channel.inbox() as inbox:
+            with channel.inbox() as inbox:
                 order = Order(self._hooks, inbox, Process.current())
-                env, code = order.environment(), None
-                while code is None:
+                env, ending = order.environment(), None
+                while ending is None:
                     outcome = self._launch(order, env)
-                    code = self._conclude(outcome)
+                    ending = self._conclude(outcome)
             if outcome.wish or self._signals.first:
                 state, reason = 'suspended', 'it was stopped before training began'
-            elif code:
+            elif ending.code:
                 state, reason = 'failed', outcome.cause
-            return code
+            return ending
         finally:
             if self._notice:
                 self._notice.close(state, reason)
+
+    def _run_exit_command(self, state: str, reason: str) -> None:
+        if self._exit_command:
+            self._signals.drain()  # a Ctrl-C that stopped the job is not meant for this command
+            on_exit.run(self._exit_command, state, reason, self._work_dir, self._signals)
 
     def _launch(self, order: Order, env: dict[str, str]) -> Outcome:
         if self._notice:
@@ -106,51 +135,59 @@ class Launcher:
         self._hang_timeout = attempt.watch.timeout
         outcome = Outcome(attempt, order.take_crashes())
         if outcome.notes:
-            self._resumes = outcome.notes[0].resumes
+            self._resumes, self._work_dir = outcome.notes[0].resumes, outcome.notes[0].work_dir
             if outcome.is_clean or outcome.was_dropped:
                 self._work_dirs.forget()
             elif self._resumes:
                 self._work_dirs.left_unfinished(outcome.notes[0].work_dir)
         return outcome
 
-    def _conclude(self, outcome: Outcome) -> int | None:
-        """The exit status, or None to start the command again."""
+    def _conclude(self, outcome: Outcome) -> Ending | None:
+        """Returns None to start the command again."""
         stop = self._signals.first or outcome.stop_signal
+        cause, given = _one_line(outcome.cause), outcome.status.get('reason') or ''
         if outcome.wish and outcome.state is None:
-            say('stopped by `mm-trainhooks stop` before training began.')
-            return SUSPENDED
+            return _announce(SUSPENDED, 'suspended',
+                             'stopped by `mm-trainhooks stop` before training began.')
         if self._resumes is None and not outcome.hang:
-            if not stop:
-                say('the command failed before it had a runner to train, so it is not started '
-                    f'again. The cause: {_one_line(outcome.cause)}'
-                    if outcome.code and outcome.crashes else _NO_RUNNER)
-            return 128 + stop if stop and outcome.code else outcome.code
+            if stop:
+                return Ending(outcome.code and 128 + stop, 'suspended',
+                              f'stopped by {signal.Signals(stop).name} before training began')
+            if not outcome.code:
+                return _announce(0, 'finished', _NO_RUNNER)
+            return _announce(
+                outcome.code, 'failed',
+                'the command failed before it had a runner to train, so it is not started again. '
+                f'The cause: {cause}' if outcome.crashes else f'{cause}, and {_NO_RUNNER}')
         if outcome.refusal:
-            say(f'not starting the command again: {_one_line(outcome.refusal)}')
-            return 2
+            return _announce(2, 'failed',
+                             f'not starting the command again: {_one_line(outcome.refusal)}')
         if outcome.is_suspended:
             requeued = outcome.status.get('wants_requeue') and self._requeue()
-            return 0 if requeued else outcome.exit_code
+            return Ending(0 if requeued else outcome.exit_code, 'suspended',
+                          given + _REQUEUED * bool(requeued or outcome.status.get('requeued')))
         killed_after_the_end = outcome.state == 'finished' and outcome.code == 128 + signal.SIGKILL
         if outcome.is_clean and (stop or not killed_after_the_end):
             if outcome.code and not stop:
-                say(f'training is {outcome.state or "over"}, but the command exited with '
-                    f'{outcome.code}.')
-            return outcome.code
+                return _announce(outcome.code, 'failed', f'training is {outcome.state or "over"}, '
+                                 f'but the command exited with {outcome.code}.')
+            return Ending(outcome.code, outcome.state or 'finished', given)
         if outcome.was_dropped and not stop:
-            say(f'the command ended with 0, and left the run in {outcome.notes[0].work_dir} '
-                f'unfinished. The cause: {_one_line(outcome.cause)}')
-            return 0
+            return _announce(0, 'failed', 'the command ended with 0, and left the run in '
+                             f'{outcome.notes[0].work_dir} unfinished. The cause: {cause}')
         self._progress.add(outcome)
         obstacle = self._obstacle(outcome)
         if stop:
-            say(f'stopped by {signal.Signals(stop).name} while no checkpoint could be saved.')
+            ending = _announce(128 + stop, 'suspended', f'stopped by {signal.Signals(stop).name} '
+                                                        'while no checkpoint could be saved.')
             # The job would have asked for this itself, had it been training.
-            return 0 if stop != signal.SIGINT and not obstacle and self._requeue() else 128 + stop
+            if stop != signal.SIGINT and not obstacle and self._requeue():
+                return ending._replace(code=0, reason=ending.reason.rstrip('.') + _REQUEUED)
+            return ending
         if obstacle:
-            say(f'giving up, because {obstacle}. The cause: {_one_line(outcome.cause)}')
-            return outcome.exit_code or 1
-        say(f'starting the command again. The cause: {_one_line(outcome.cause)}')
+            return _announce(outcome.exit_code or 1, 'failed',
+                             f'giving up, because {obstacle}. The cause: {cause}')
+        say(f'starting the command again. The cause: {cause}')
         return None
 
     def _obstacle(self, outcome: Outcome) -> str | None:
@@ -170,7 +207,7 @@ class Launcher:
 
     @staticmethod
     def _requeue() -> bool:
-        """From the host, for a job that could not do it itself."""
+        """Requeues from the host, for a job that could not do it itself."""
         slurm = Slurm.detect()
         if slurm is None:
             return False

@@ -15,7 +15,7 @@ from ..stopping.requests import Request
 from .processes import Process
 
 STARTING = 'starting'
-_NAME = '.mm_trainhooks.run'
+NAME = '.mm_trainhooks.run'
 _REQUEST_NAME = '.mm_trainhooks.run.request'
 _SHAPE = {'id': str, 'state': str, 'reason': str, 'after': str, 'updated': shapes.number,
           'place': str, 'pid': int, 'born': str}
@@ -33,7 +33,7 @@ class Notice:
     def _write(self, **fields: Any) -> None:
         self._fields.update(fields, updated=time.time())
         with contextlib.suppress(OSError):  # a full disk must not end the restarts
-            files.write_json(self.work_dir / _NAME, self._fields)
+            files.write_json(self.work_dir / NAME, self._fields)
 
     def launch_begins(self) -> None:
         self._write(state=STARTING, reason='', after=_launch_id(self.work_dir))
@@ -56,7 +56,7 @@ class Notice:
             self._write(state=state, reason=reason)
         else:
             with contextlib.suppress(OSError):
-                (self.work_dir / _NAME).unlink()
+                (self.work_dir / NAME).unlink()
 
 
 def _launch_id(work_dir: Path) -> str:
@@ -64,7 +64,7 @@ def _launch_id(work_dir: Path) -> str:
 
 
 def _read(work_dir: Path) -> dict[str, Any]:
-    fields = side_files.read_or_empty(work_dir / _NAME, _SHAPE)
+    fields = side_files.read_or_empty(work_dir / NAME, _SHAPE)
     if fields.get('state') == STARTING:
         process = Process(*(fields[name] for name in Process._fields))
         if not (process.is_alive if process.is_local

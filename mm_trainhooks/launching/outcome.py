@@ -42,7 +42,7 @@ class Outcome:
 
     @property
     def is_suspended(self) -> bool:
-        """Or a hook has called `sys.exit(0)`, which is no crash either."""
+        """Also true if a hook has called `sys.exit(0)`, which is no crash either."""
         return (self.state == 'suspended' or self._own_code == 0) and (
             'relaunch' not in self.status)
 
@@ -57,7 +57,7 @@ class Outcome:
 
     @property
     def stop_signal(self) -> int | None:
-        """Of a stop that came when training could not act on it."""
+        """The signal of a stop that came when training could not act on it."""
         if self._own_code == 128 + signal.SIGINT:
             return signal.SIGINT
         # Once training runs, these are the marks of a launcher that cleared up after a crash.

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Iterable
 
-from ..base import arguments
+from ..base import arguments, hook_table
 from ..base.arguments import describe_duration
 from ..hangs.startup import BUSY_FACTOR, DEFAULT_TIMEOUT, LOOK_SECONDS, Activity
 from . import hook_list, processes
@@ -16,7 +16,8 @@ from .processes import Process
 
 def timeout_in(hooks: str) -> float | None:
     """Returns the timeout of the HangWatchdogHook in `--hooks`, if there is one."""
-    for name, given in hook_list.parse(hooks):
+    listed = hook_list.parse(hooks)
+    for name, given in listed + [(name, {}) for name in hook_table.implied(listed)]:
         if name == 'HangWatchdogHook':
             with contextlib.suppress(TypeError, ValueError):  # the job names the mistake
                 return arguments.duration('timeout', given.get('timeout', DEFAULT_TIMEOUT))

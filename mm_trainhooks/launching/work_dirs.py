@@ -76,7 +76,7 @@ class WorkDirs:
         self._unfinished = None
 
     def check_checkpoint(self, resumed: bool = False) -> None:
-        """Once the script has had its turn. A job that resumed may have pruned the file since."""
+        """Call this after the script's start. A job that resumed may have pruned the file since."""
         guarded, self._guarded = self._guarded, None
         if guarded is None:
             return

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable
 
 from ..run.events import Listener
 from ..run.protocol import Run
-from .courier import Courier, cut_exit_short
+from .async_sender import AsyncSender, cut_exit_short
 from .tracker import Tracker
 
 CLOSING_SECONDS = 5  # for all trackers together, at a suspension or a failure
@@ -24,36 +24,37 @@ class LogCloser(Listener, ABC):
 
     @abstractmethod
     def closers(self) -> dict[str, Callable[[], Any]]:
-        """By name, what closes each logger that is not one of `trackers`."""
+        """Returns, by name, a function that closes each logger that is not one of `trackers`."""
 
     def on_suspend(self, run: Run) -> None:
         """The checkpoint is on disk. Close all loggers, and wait only briefly for them."""
         if not self.run.ranks.is_main:
             return
-        couriers = []
+        senders = []
         for name, close in self.closers().items():
-            couriers.append(Courier(self.run, name))
-            couriers[-1].send(close)
+            senders.append(AsyncSender(self.run, name))
+            senders[-1].send(close)
         for tracker in self.trackers:
             tracker.suspend()
-        self._abandoned = not self._wait_briefly(couriers)
-        for courier in couriers:
-            courier.close()
+        self._abandoned = not self._wait_briefly(senders)
+        for sender in senders:
+            sender.close()
 
-    def _wait_briefly(self, others: Iterable[Courier] = ()) -> bool:
-        end = time.monotonic() + CLOSING_SECONDS
-        late = [courier.name for courier in (*(each.courier for each in self.trackers), *others)
-                if not courier.wait(max(end - time.monotonic(), 0))]
+    def _wait_briefly(self, others: Iterable[AsyncSender] = ()) -> bool:
+        seconds = CLOSING_SECONDS + max((each.extra_seconds for each in self.trackers), default=0)
+        end = time.monotonic() + seconds
+        late = [sender.name for sender in (*(each.sender for each in self.trackers), *others)
+                if not sender.wait(max(end - time.monotonic(), 0))]
         if late:
             self.run.warn(f'Leaving without {" and ".join(late)}, which did not finish within '
-                          f'{CLOSING_SECONDS} s and may miss the last rows.')
+                          f'{seconds} s and may miss the last rows.')
         return not late
 
     def on_end(self, run: Run) -> None:
         """The last checkpoint is on disk, and the stack closes its trackers as it always does."""
         while self.trackers:
             tracker = self.trackers[-1]
-            if not tracker.courier.wait_while_it_moves(LAST_ROWS_SECONDS):
+            if not tracker.sender.wait_while_it_moves(LAST_ROWS_SECONDS):
                 run.warn(f'{tracker.name} has not answered for {LAST_ROWS_SECONDS} s, and misses '
                          'the last rows.')
             self._release(self.trackers.pop())
@@ -74,5 +75,5 @@ class LogCloser(Listener, ABC):
 
     @staticmethod
     def _release(tracker: Tracker) -> None:
-        tracker.courier.close()
+        tracker.sender.close()
         tracker.patches.undo()

@@ -38,6 +38,20 @@ class EventLog(Journal):
         if begun is not None:
             shutil.move(str(begun), self.file(begun.name))
         writer.log_dir, writer.filename_suffix = str(self.path), self.suffix
+        internals.after_opening_event_file(writer, _put_last)
+
+
+def _put_last(writer: Any, path: Path) -> None:
+    """Give a new file a name that sorts after the others of its record.
+
+    Its own name may not: this node's clock may be behind, and within one second the host's
+    name and the process id decide.
+    """
+    others = set(path.parent.glob(EVENT_FILES + path.suffix)) - {path}
+    newest = int(max(map(begun_at, others), default=0))
+    if begun_at(path) <= newest:
+        name = re.sub(r'\d+', f'{newest + 1:010d}', path.name, count=1)
+        internals.rename_event_file(writer, path.with_name(name))
 
 
 def stock_events(folder: Path, record_id: str | None) -> Iterator[Path]:

@@ -48,7 +48,7 @@ def timestamp_in(text: str) -> float | None:
 
 
 def begun_at(path: Path) -> float:
-    """By its name where that tells, since copying a work dir changes the times of its files."""
+    """Takes the time from the file's name if it can, since a copy changes a file's own time."""
     seconds = re.match(r'events\.out\.tfevents\.(\d+)', path.name)
     if seconds:
         return int(seconds[1])
@@ -64,7 +64,7 @@ class Journal(ABC):
 
     @abstractmethod
     def files(self) -> dict[str, Path]:
-        """Those that exist, under keys that stay the same in a copy of the log."""
+        """Returns the files that exist, under keys that stay the same in a copy of the log."""
 
     @abstractmethod
     def file(self, key: str) -> Path: ...

@@ -1,11 +1,12 @@
 """The stack's log of scalars: a file with one JSON object a line."""
 from __future__ import annotations
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
-from .journal import SOME_VALIDATION, Journal, Moment, Row
+from .journal import Journal, Moment, Row
 
 _ONLY = 'rows'
 _STRETCH_BYTES = 1 << 18
@@ -24,7 +25,7 @@ class JsonLog(Journal):
 
 def json_rows(moment_of: Callable[[dict[str, Any]], Moment | None], path: Path,
               wanted_until: Moment) -> Iterator[Row]:
-    """A launch writes its rows in order, so the last of a stretch speaks for all of them."""
+    """A launch writes its rows in order, so a training row speaks for all before it."""
     def read(line: bytes) -> Row | None:
         try:
             row = json.loads(line)
@@ -36,7 +37,24 @@ def json_rows(moment_of: Callable[[dict[str, Any]], Moment | None], path: Path,
         for number, stretch in enumerate(iter(lambda: file.readlines(_STRETCH_BYTES), [])):
             # The first has the header, and the last perhaps half a row.
             last = read(stretch[-1]) if number and stretch[-1].endswith(b'\n') else None
-            if last and last[0] and SOME_VALIDATION < last[0] < wanted_until:
+            if last and last[0] and not last[0][1] and last[0] < wanted_until:
                 yield last[0], b''.join(stretch)
             else:
                 yield from filter(None, map(read, stretch))
+
+
+def rows_backwards(path: Path, size: int) -> Iterator[dict[str, Any]]:
+    """Yields the rows in the first `size` bytes."""
+    if not size:
+        return
+    with open(path, 'rb') as file:
+        rest = b''
+        while size:
+            start = file.seek(max(size - _STRETCH_BYTES, 0))
+            lines, size = (file.read(size - start) + rest).split(b'\n'), start
+            rest = lines.pop(0) if start else b''
+            for line in reversed(lines):
+                with contextlib.suppress(ValueError):  # torn by a kill
+                    row = json.loads(line)
+                    if isinstance(row, dict):
+                        yield row

@@ -2,12 +2,14 @@
 from __future__ import annotations
 
 import os
+import shutil
 import time
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
 from ..base import files
 from . import internals
+from .sent_rows import IsHeld, SentRow
 from .tracker import Tracker
 
 _ID_VARIABLE = 'MLFLOW_RUN_ID'
@@ -33,13 +35,12 @@ class MlflowRun(Tracker):
     def open(self, init: Callable[[], None]) -> None:
         """`init` has the stack choose the store and the experiment. An open run is kept."""
         mlflow, known = self._module, self._ids.get(self._key)
-        ours = mlflow.active_run() is None and not os.environ.get(_ID_VARIABLE)
-        if ours and known:
-            self._reopen(init, known)
-        else:
+        free = mlflow.active_run() is None and not os.environ.get(_ID_VARIABLE)
+        if not (free and known and self.attempt(lambda: self._reopen(init, known))):
             self._start(init)
         self._client, self._id = mlflow.tracking.MlflowClient(), mlflow.active_run().info.run_id
-        if ours:
+        self._is_ours = free or self._id == known
+        if self._is_ours:
             self._ids[self._key] = self._id
 
     def _start(self, init: Callable[[], None]) -> None:
@@ -50,38 +51,51 @@ class MlflowRun(Tracker):
     def _reopen(self, init: Callable[[], None], run_id: str) -> None:
         os.environ[_ID_VARIABLE] = run_id  # `init` may start the run, by setting a tag
         try:
-            return self._start(init)
-        except self._module.exceptions.MlflowException:
-            if not self._is_gone(run_id):
-                raise
+            self._start(init)
         finally:
             os.environ.pop(_ID_VARIABLE, None)
-        self._run.warn(f'MLflow no longer has the run {run_id}, so a new one begins here.')
-        self._start(init)
 
-    def _is_gone(self, run_id: str) -> bool:
-        try:
-            return self._module.get_run(run_id).info.lifecycle_stage == 'deleted'
-        except self._module.exceptions.MlflowException as error:
-            return error.error_code == 'RESOURCE_DOES_NOT_EXIST'
-
-    def replace_stray(self, launched: float, misplaced: bool) -> Any:
+    def replace_stray(self, launched: float, store: str | None) -> None:
         """MMEngine opens a run before it builds any hook. Delete it, unless it can be the one.
 
-        One from before the `launched` runner, or with metrics, is the user's. Returns what went.
+        One from before the `launched` runner, or with metrics, is the user's. `store` is the
+        folder of a store that MMEngine has made for this launch alone.
         """
         mlflow, known = self._module, self._ids.get(self._key)
         current = mlflow.active_run()
         if current is None or current.info.run_id == known or (
-                current.info.start_time < launched * 1000
-                or mlflow.get_run(current.info.run_id).data.metrics):
-            return None
-        if known is None and not misplaced:
-            self._ids[self._key] = current.info.run_id
-            return None
-        mlflow.end_run()
-        mlflow.delete_run(current.info.run_id)
-        return current
+                current.info.start_time < int(launched * 1000)):
+            return
+        stray, client = current.info.run_id, mlflow.tracking.MlflowClient()
+        if not all(name.startswith('system/') for name in client.get_run(stray).data.metrics):
+            return
+        if known is None and store is None:
+            self._ids[self._key] = stray
+            return
+        mlflow.end_run('KILLED')
+        if store is not None:
+            shutil.rmtree(Path(store, current.info.experiment_id), ignore_errors=True)
+            return
+
+        def delete() -> None:
+            try:
+                client.delete_run(stray)
+            except mlflow.exceptions.MlflowException:  # the permission EDIT is not enough
+                client.set_tag(stray, 'mlflow.runName', f'unused (see {known})')
+
+        self.sender.send(delete)
+
+    def _look(self) -> IsHeld | None:
+        latest = {metric.key: metric
+                  for metric in self._client.get_run(self._id).data.to_proto().metrics}
+
+        def is_held(row: SentRow) -> bool:
+            if row.step is None:
+                return row.matches(lambda name: latest[name].value if name in latest else None)
+            return any(latest[name].step >= row.step for name in row.results if name in latest)
+
+        has_curves = not all(name.startswith('system/') for name in latest)
+        return is_held if self._is_ours or has_curves else None
 
     def _replaced(self) -> dict[str, Callable[..., Any]]:
         # These name the run, since MLflow's active one is each thread's own.
@@ -90,7 +104,7 @@ class MlflowRun(Tracker):
                 'log_image': self._sender('log_image')}
 
     def _sender(self, name: str) -> Callable[..., None]:
-        return lambda *args, **kwargs: self.courier.send(
+        return lambda *args, **kwargs: self.sender.send(
             lambda: getattr(self._client, name)(self._id, *args, **kwargs))
 
     def _log_metric(self, key: str, value: Any, step: int | None = None, **more: Any) -> None:
@@ -98,10 +112,19 @@ class MlflowRun(Tracker):
 
     def _log_metrics(self, metrics: Mapping[str, Any], step: int | None = None,
                      **more: Any) -> None:
-        row, now = dict(metrics), int(time.time() * 1000)
-        self.courier.send(lambda: self._client.log_batch(more.get('run_id') or self._id, metrics=[
-            self._module.entities.Metric(key, float(value), more.get('timestamp') or now, step or 0)
-            for key, value in row.items()]))
+        row, now = dict(metrics), more.get('timestamp') or int(time.time() * 1000)
+
+        def log() -> None:
+            if not self._is_repeat(row, step or 0):
+                self._write(row, step or 0, now, more.get('run_id'))
+
+        self.sender.send(log)
+
+    def _write(self, values: Mapping[str, Any], step: int, timestamp: int | None = None,
+               run_id: str | None = None) -> None:
+        self._client.log_batch(run_id or self._id, metrics=[
+            self._module.entities.Metric(key, float(value), timestamp or int(time.time() * 1000),
+                                         step) for key, value in values.items()])
 
     def log_params(self, params: Mapping[str, Any], **more: Any) -> None:
         """MLflow refuses all of them if one has changed, as `resume` does. The first one stays."""
@@ -113,7 +136,7 @@ class MlflowRun(Tracker):
                 self._module.entities.Param(key, str(value))
                 for key, value in given.items() if key not in logged])
 
-        self.courier.send(log)
+        self.sender.send(log)
 
     def suspend(self) -> None:
         self._leave('SCHEDULED')
@@ -123,4 +146,4 @@ class MlflowRun(Tracker):
 
     def _leave(self, status: str) -> None:
         internals.keep_mlflow_status_at_exit(self._module)
-        self.courier.send(lambda: self._client.set_terminated(self._id, status))
+        self.sender.send(lambda: self._client.set_terminated(self._id, status))

@@ -1,4 +1,4 @@
-"""`run_logs.json`: where each line of descent keeps its logs, and its ids with the trackers."""
+"""`run_logs.json`: where each branch keeps its logs, and its ids with the trackers."""
 from __future__ import annotations
 
 import itertools
@@ -40,7 +40,7 @@ def _token() -> str:
 
 @dataclass
 class Record:
-    """The logs and tracker runs of one line, over all of its launches."""
+    """The logs and tracker runs of one branch, over all of its launches."""
 
     name: str  # stands where the stack puts a launch's timestamp
     line: int
@@ -55,7 +55,7 @@ class Record:
 
 
 class Records:
-    """Those of one work dir. Only the holder of its lock may call `write`."""
+    """The records of one work dir. Only the holder of its lock may call `write`."""
 
     def __init__(self, work_dir: Path, warn: side_files.Warn | None = None) -> None:
         self.work_dir = work_dir
@@ -103,7 +103,7 @@ class Records:
         return self._old_home
 
     def outside(self, record: Record) -> dict[str, str]:
-        """Those of its paths that neither move nor vanish with the work dir."""
+        """Returns the paths that neither move nor vanish with the work dir."""
         return {log: path for log, path in record.paths.items()
                 if not files.is_inside(self.work_dir / path, self.work_dir)}
 

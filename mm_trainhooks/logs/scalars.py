@@ -48,7 +48,7 @@ class ScalarLog(ABC):
 
     @abstractmethod
     def record_seldom(self, name: str, value: float) -> None:
-        """For a value that comes once in many iterations, too old to be averaged with the last."""
+        """Records a value that comes too seldom to be averaged with the one before."""
 
     @abstractmethod
     def latest(self, name: str) -> float | None:

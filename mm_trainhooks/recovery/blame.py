@@ -1,4 +1,4 @@
-"""Where an error arose, which tells whether passing over the step could avoid it."""
+"""Where an error arose, which tells whether skipping the step could avoid it."""
 from __future__ import annotations
 
 import logging

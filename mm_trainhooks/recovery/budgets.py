@@ -107,7 +107,7 @@ class Budgets:
             f'{_common_error(same)} The incidents:',
             *[f'{len(same) - _SHOWN} earlier ones'] * (len(same) > _SHOWN),
             *map(str, same[-_SHOWN:]),
-            f'Mend the cause, and run the same command.{way_on and f" {way_on}."}'])
+            f'Fix the cause, and run the same command.{way_on and f" {way_on}."}'])
 
 
 def _common_error(incidents: list[Incident]) -> str:

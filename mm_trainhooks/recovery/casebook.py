@@ -19,6 +19,8 @@ NAME = '.mm_trainhooks.suspects'
 # In a row, with no save. An error may take four to convict, and a kill may come between them.
 MOST_IDLE_LAUNCHES = 6
 _PROOF = 12
+# Two errors or four kills. A relaunch begins with the validation, so it has trained nothing.
+_PROOF_FOR_A_VALIDATION = 9
 _FORMAT = 1
 _SHAPE = {'format': range(_FORMAT, _FORMAT + 1), 'id': str, 'saved': bool,
           'suspects': [{'incident': dict, 'weight': shapes.COUNT, 'after_training': bool}],
@@ -47,8 +49,9 @@ class Suspect:
 
     @property
     def is_guilty(self) -> bool:
-        """The stack's own hooks log and save, and passing over a step would not stop them."""
-        return self.weight >= _PROOF and self.incident.source != Failure.SOME_HOOK
+        """The stack's own hooks log and save, and skipping a step would not stop them."""
+        proof = _PROOF_FOR_A_VALIDATION if self.incident.kind == 'metric' else _PROOF
+        return self.weight >= proof and self.incident.source != Failure.SOME_HOOK
 
     def is_at(self, incident: Incident) -> bool:
         own = self.incident
@@ -84,7 +87,9 @@ class Casebook:
             files.write_json(work_dir / NAME, stored, durable=True)
 
     def acquit_before(self, iteration: int) -> None:
-        self.suspects = [each for each in self.suspects if each.incident.first >= iteration]
+        """A validation comes after the iteration whose number it has."""
+        self.suspects = [each for each in self.suspects
+                         if each.incident.first + (each.incident.kind == 'metric') >= iteration]
 
     def add(self, failure: Failure) -> Suspect:
         suspect = next((each for each in self.suspects if each.is_at(failure.incident)), None)

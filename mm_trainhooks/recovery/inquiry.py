@@ -30,6 +30,7 @@ class Inquiry(Listener):
         self._supervisor = run.shared(Supervisor)
         self.casebook, self.starts_over = run.ranks.decide(self._review)
         self.trained = False  # in this launch
+        self._predicting = False
         self._trail = Trail(run, self._supervisor.launch_id)
         self._sizes = advice.BatchSizes()
         self._patches = Patches()
@@ -88,7 +89,7 @@ class Inquiry(Listener):
         if guilty:
             self.casebook.suspects = [each for each in self.casebook.suspects if each not in guilty]
             for each in guilty:
-                if kind == 'step' or not each.after_training:
+                if kind == 'step' or (kind == 'sample' and not each.after_training):
                     self.put_on_trial(each.incident, each.after_training)
             self._write()
         return guilty
@@ -119,6 +120,15 @@ class Inquiry(Listener):
     def stop_noting_hooks(self) -> None:
         self._patches.undo()
 
+    def on_validation_begin(self, run: Run) -> None:
+        self._predicting = run.position.iter > 0
+
+    def on_validation_batch(self, run: Run, more: bool) -> None:
+        self._predicting &= more
+
+    def on_validation_end(self, run: Run, metrics: dict[str, Any]) -> None:
+        self._predicting = False
+
     def judge(self, error: BaseException) -> dict[str, Any]:
         """This rank is going down, perhaps alone. Returns the fields for `status.json`."""
         run = self._run
@@ -143,6 +153,9 @@ class Inquiry(Listener):
         """Returns the entry that would avoid this error, if any would."""
         run = self._run
         incident = Incident('step', [], run.ranks.rank, error=blame.describe(error))
+        if self._predicting and isinstance(error, Exception):
+            return replace(incident, kind='metric', action='', source=ledger.VALIDATION,
+                           iterations=[(run.position.iter, run.position.iter)])
         for each in failures.fatal_samples(run, error):
             return replace(incident, kind='sample', action='', samples=[each.sample], fatal=True,
                            iterations=[(each.iteration, each.iteration)])
@@ -173,4 +186,6 @@ def _where(incident: Incident) -> str:
     rank = f' on rank {incident.rank}' if incident.rank else ''
     if incident.kind == 'sample':
         return f'while loading sample {incident.samples[0]} for iteration {incident.first}{rank}'
+    if incident.kind == 'metric':
+        return f'in the validation after iteration {incident.first}{rank}'
     return f'in the step at iteration {incident.first}{rank}'

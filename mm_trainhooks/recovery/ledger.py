@@ -22,6 +22,7 @@ _LOCK_NAME = '.mm_trainhooks.recovery.lock'
 # Each kind with its response. An entry with one of the other actions is only a record.
 ACTIONS = {'sample': 'replaced', 'update': 'dropped', 'step': 'passed over',
            'divergence': 'rolled back', 'metric': 'no score'}
+VALIDATION = 'validation'  # as the source of a 'metric': the whole validation is skipped
 STOPPED, UNDONE = 'stopped', 'undone'
 ACCEPTED = 'accepted'  # of a rise that the data causes, so that no later launch goes back for it
 _SPAN = re.compile(r'([0-9]+)(?:\s*(?:-|\u2013|\.\.|to)\s*([0-9]+))?')
@@ -56,7 +57,7 @@ class Incident:
 
     @property
     def is_failure(self) -> bool:
-        """Of one step, update or score, as the hook notes it. Other entries are decisions."""
+        """Whether it is the failure of one step, update or score. Other entries are decisions."""
         return bool(self.error) and self.first == self.last
 
     @property
@@ -102,9 +103,19 @@ def in_force(incidents: Iterable[Incident], *kinds: str) -> list[Incident]:
 
 
 def summary(incidents: Iterable[Incident]) -> str:
-    counts = Counter((each.kind, each.action) for each in incidents)
-    return ', '.join(f'{count} {kind}{"s" * (count > 1)} ({action})'
-                     for (kind, action), count in counts.items())
+    groups: dict[tuple[str, str], list[Incident]] = {}
+    for each in incidents:
+        groups.setdefault((each.kind, each.action), []).append(each)
+    return ', '.join(f'{len(group)} {kind}{"s" * (len(group) > 1)}{_from_files(group)} ({action})'
+                     for (kind, action), group in groups.items())
+
+
+def _from_files(group: list[Incident]) -> str:
+    """One broken file is met again in every epoch, and must not read as many."""
+    count = len({name for each in group for name in each.files})
+    if count < len(group) and all(each.files for each in group):
+        return f' from {count} file{"s" * (count > 1)}'
+    return ''
 
 
 def _word(value: Any) -> Any:
@@ -220,11 +231,8 @@ def read(work_dir: Path) -> list[Incident]:
 
 
 def _text(incidents: list[Incident]) -> str:
-    """One field a line, so that an entry is easy to find and to change."""
-    entries = ('    {\n' + ',\n'.join(f'      "{name}": {json.dumps(value, ensure_ascii=False)}'
-                                      for name, value in each.stored().items()) + '\n    }'
-               for each in incidents)
-    return f'{{\n  "format": {FORMAT},\n  "incidents": [\n' + ',\n'.join(entries) + '\n  ]\n}\n'
+    stored = {'format': FORMAT, 'incidents': [each.stored() for each in incidents]}
+    return json.dumps(stored, indent=2, ensure_ascii=False) + '\n'
 
 
 class Ledger:
@@ -256,7 +264,7 @@ class Ledger:
         return []
 
     def require_numbered_samples(self, size: int, trained: int) -> None:
-        """For a run whose sampler gives numbers, where any other entry would match nothing."""
+        """Call this if the sampler gives numbers, since any other entry would match nothing."""
         for number, each in enumerate(self.found, 1):
             ahead = each.kind == 'sample' and each.in_force and each.last > trained
             for index in each.samples if ahead else ():

@@ -118,7 +118,7 @@ class LossWatch:
         return self._held is not None
 
     def lasting(self, probation: int) -> Rise | None:
-        """After each update. Returns the rise that is held, once it has outlasted `probation`."""
+        """Call this after each update. It returns the rise once that has outlasted `probation`."""
         rise = self._held
         if rise is None:
             return None

@@ -7,12 +7,12 @@ from typing import Any
 
 from ..base.patching import Patches
 from ..run.events import Listener
+from ..run.metrics import Metrics, Scoring
 from ..run.protocol import Run
 from . import ledger
 from .blame import describe
 from .budgets import Budgets, RecoveryError
 from .ledger import Incident, Ledger
-from .responses import Responses, Scoring
 
 
 def _names(incident: Incident, metric: str) -> bool:
@@ -31,7 +31,7 @@ class MetricGuard(Scoring, Listener):
     def on_validation_begin(self, run: Run) -> None:
         self._patches.undo()
         self._metrics = []
-        run.shared(Responses).guard_metrics(self, self._patches)
+        run.shared(Metrics).guard(self, self._patches)
 
     def withholds(self, metric: str) -> bool:
         """A score can steer the learning rate, so a run that reproduces this one lacks it too."""
@@ -42,10 +42,12 @@ class MetricGuard(Scoring, Listener):
             self._run.say(f'RecoveryHook goes without {metric} here, as {ledger.NAME} has it.')
         return listed
 
-    def note(self, metric: str, error: Exception) -> None:
-        run, iteration = self._run, max(self._run.position.iter, 1)
+    def note(self, metric: str, error: Exception, iteration: int | None = None) -> None:
+        """`iteration` is that of the validation, if training has gone on since."""
+        run, iteration = self._run, max(iteration or self._run.position.iter, 1)
+        trace = ''.join(traceback.format_exception(type(error), error, error.__traceback__))
         run.logger.error(f'RecoveryHook: {metric} raised after iteration {iteration}, on rank '
-                         f'{run.ranks.rank}, so there is no such score.\n{traceback.format_exc()}')
+                         f'{run.ranks.rank}, so there is no such score.\n{trace}')
         with self._ledger.editing() as incidents:
             if not any(each.source == metric and each.covers(iteration)
                        for each in ledger.in_force(incidents, 'metric')):
@@ -59,6 +61,9 @@ class MetricGuard(Scoring, Listener):
             if not any(_names(each, metric) for metric in self._metrics):
                 run.warn(f'{ledger.NAME} has "{each}", but this validation has only '
                          f'{", ".join(self._metrics)}.')
+        self.check_budget()
+
+    def check_budget(self) -> None:
         if self._stop:
             raise RecoveryError(self._stop)
 

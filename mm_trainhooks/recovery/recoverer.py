@@ -16,12 +16,13 @@ from torch.optim import Optimizer
 
 from ..data.sample_files import files_of
 from ..data.sample_notes import as_stored
-from ..gradients.gate import MOST_SKIPS, GradientGate, Referee
+from ..gradients.gate import MOST_SKIPS, GradientGate, UpdatePolicy
 from ..gradients.nonfinite import Fault, to_blame
 from ..resume.resumer import Resumer
 from ..resume.settings import Settings
 from ..run import Suspended
 from ..run.events import Listener, Step
+from ..run.metrics import Metrics
 from ..run.protocol import Run
 from ..stopping.requests import Request
 from ..stopping.supervisor import Supervisor
@@ -33,7 +34,7 @@ from .inquiry import Inquiry
 from .ledger import Incident, Ledger
 from .metrics import MetricGuard
 from .responses import Responses
-from .samples import SampleMender
+from .samples import SampleReplacer
 
 _MOST_RAISES = 3  # with no update between them; each costs a launch
 _LEFT_OUT = ('step', 'divergence')
@@ -45,7 +46,7 @@ class _GoingBack(SystemExit):
 
 @dataclass
 class _Progress:
-    """Alike on all ranks, and saved."""
+    """State that is the same on all ranks, and is saved."""
 
     updated: bool = False  # ever
     failures: int = 0  # since the last update
@@ -58,12 +59,12 @@ class _Progress:
         self.failures += 1
 
 
-class Recoverer(Referee, Listener):
+class Recoverer(UpdatePolicy, Listener):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._supervisor = run.shared(Supervisor)
         self._supervisor.judge = self._judge
-        run.shared(GradientGate).referee = self
+        run.shared(GradientGate).policy = self
         self._progress = _Progress()
         self._inquiry: Inquiry | None = None
         self._passing = contextlib.ExitStack()
@@ -82,8 +83,9 @@ class Recoverer(Referee, Listener):
         self._rewind = run.shared(Settings).rewind
         self._follow(run.ranks.decide(lambda: ledger.read(run.work_dir)))
         self._guard = DivergenceGuard(run, self._ledger, spike)
-        self._mender = SampleMender(run, self._ledger, self._budgets, self._will_pass_over)
-        run.listen(MetricGuard(run, self._ledger, self._budgets))
+        self._replacer = SampleReplacer(run, self._ledger, self._budgets, self._will_pass_over)
+        run.listen(run.provide(MetricGuard(run, self._ledger, self._budgets)))
+        run.shared(Metrics).wrap_validation(run.patches, self._validate_unless_skipped)
 
     def _follow(self, incidents: list[Incident]) -> None:
         self._ledger.follow(incidents)
@@ -114,7 +116,7 @@ class Recoverer(Referee, Listener):
         self.inquiry.casebook.acquit_before(run.position.iter + 1)
         for suspect in self.inquiry.convict('sample', None, self._was_fatal):
             self._leave_out_sample(run, suspect)
-        self._mender.begin()
+        self._replacer.begin()
         self._rewind.reach = rollback.reach(run, self._budgets, self._progress.stride)
         # An early checkpoint is something to go back to, and fixes a seed that was left open.
         self._save_soon = not run.shared(Resumer).already_saved
@@ -149,7 +151,7 @@ class Recoverer(Referee, Listener):
         self._supervisor.note_incident(str(incident).partition(':')[0])
 
     def _lift_unproven(self, incidents: list[Incident]) -> None:
-        """What has not helped must not hold for a mended config, or on a sound machine."""
+        """What has not helped must not hold for a fixed config, or on a sound machine."""
         on_trial = {entry[:2] for entry in self.inquiry.casebook.on_trial}
         for each in incidents:
             if each.in_force and each.found_by == self._ledger.owner and (
@@ -163,7 +165,7 @@ class Recoverer(Referee, Listener):
                    for each in ledger.in_force(self._ledger.found, 'sample'))
 
     def _leave_out_sample(self, run: Run, suspect: Suspect) -> None:
-        """For one iteration, since storage may have been away. If it fails again, for all."""
+        """Leaves it out once, since storage may have been away, and for good if it fails again."""
         incident = suspect.incident
         if self._was_fatal(incident):
             incident.iterations, incident.rank = [(incident.first, run.max_iters)], None
@@ -220,6 +222,21 @@ class Recoverer(Referee, Listener):
         words = budgets.advise(self._ledger.found, incident)
         if words:
             run.warn(f'RecoveryHook: {words}')
+
+    def _validate_unless_skipped(self, validate: Callable[..., Any], *args: Any,
+                                 **kwargs: Any) -> Any:
+        """The whole of it is skipped, since a score of the other samples would not be the set's."""
+        run, iteration = self._run, self._run.position.iter
+        for suspect in self.inquiry.convict('metric', iteration, lambda incident: False):
+            self._enter(suspect.incident,
+                        lambda incidents, new=suspect.incident: self._budgets.admit(incidents, new))  # type: ignore[misc]
+        for each in self._ledger.at(iteration, 'metric'):
+            if each.source == ledger.VALIDATION:
+                run.warn(f'RecoveryHook skips this validation: {each}')
+                run.validation_pending = False
+                run.emit('on_validation_skipped', each.first_line or f'{ledger.NAME} lists it')
+                return None
+        return validate(*args, **kwargs)
 
     def on_step_begin(self, run: Run, step: Step) -> None:
         self._allowed, self._loss = False, None
@@ -285,7 +302,7 @@ class Recoverer(Referee, Listener):
         if not needless:
             self._go_back(run, rise.onset, rise.established, str(rise))
         self._leave(run, f'rollback before iteration {rise.established} lifted',
-                    f'{rise} although the steps before were passed over, so the data causes that '
+                    f'{rise} although the steps before were skipped, so the data causes that '
                     'rise, and those steps are trained after all')
 
     def on_dropped(self, optimizer: Optimizer, faults: Sequence[Fault], message: str) -> None:
@@ -366,12 +383,12 @@ class Recoverer(Referee, Listener):
             raise Suspended(relaunch.exit_code(run, self._verdict))
 
     def state_dict(self) -> dict[str, Any]:
-        return {'progress': asdict(self._progress), 'samples': self._mender.state_dict(),
+        return {'progress': asdict(self._progress), 'samples': self._replacer.state_dict(),
                 **self._guard.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._progress = _Progress(**state['progress'])
-        self._mender.load_state_dict(state['samples'])
+        self._replacer.load_state_dict(state['samples'])
         self._guard.load_state_dict(state)
 
 

@@ -3,6 +3,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..base.text import describe_error
 from ..run.events import Listener
 from ..run.protocol import Run
 from ..stopping import status
@@ -35,10 +36,9 @@ class Recurrence(Listener):
             run.logger.error(advice)
         elif ((run.step is not None or run.phase == 'validation')
                 and (before.get('state'), before.get('iter')) == ('failed', run.position.iter)
-                and gist(before.get('reason') or '').startswith(
-                    gist(f'{type(error).__name__}: {error}'))):
+                and gist(before.get('reason') or '').startswith(gist(describe_error(error)))):
             run.logger.error(
                 f'The launch before this one failed in the same way, after {run.position}. A '
                 'resume repeats the samples and the random numbers, so the next launch will too. '
-                "Mend the cause, or add dict(type='mm_trainhooks.RecoveryHook') to custom_hooks, "
+                "Fix the cause, or add dict(type='mm_trainhooks.RecoveryHook') to custom_hooks, "
                 'which gets past a bad sample, a failing step and a failing metric.')

@@ -1,4 +1,4 @@
-"""The two responses that need to know the stack."""
+"""Skipping a step, which needs to know the stack."""
 from __future__ import annotations
 
 import contextlib
@@ -13,24 +13,12 @@ from ..run.taps import Instead, tap
 
 
 class NoOutputs(dict):
-    """Of a step that was passed over. Loggers find nothing; a hook that asks for a loss gets 0."""
+    """The outputs of a skipped step. Loggers find nothing, and a hook gets a loss of 0."""
 
     def __missing__(self, key: str) -> Any:
         if key == 'log_vars':
             return NoOutputs()
         return 0 if key == 'num_samples' else torch.zeros((), requires_grad=True)
-
-
-class Scoring(ABC):
-    """What a stack's guard around a metric asks and tells."""
-
-    @abstractmethod
-    def withholds(self, metric: str) -> bool:
-        """Whether this validation goes without that score, since it once had to."""
-
-    @abstractmethod
-    def note(self, metric: str, error: Exception) -> None:
-        """On any rank, while `error` is being handled."""
 
 
 class Responses(ABC):
@@ -41,10 +29,6 @@ class Responses(ABC):
     @abstractmethod
     def _leave_out_step(self) -> None:
         """Keep the iteration under way from its forward and backward pass."""
-
-    @abstractmethod
-    def guard_metrics(self, scoring: Scoring, patches: Patches) -> None:
-        """For one validation. Every rank must call."""
 
     def _replace(self, target: Any, name: str, result: Callable[[], Any] = lambda: None) -> None:
         tap(self._patches, target, name, lambda *args, **kwargs: Instead(result()))

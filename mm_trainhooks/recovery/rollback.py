@@ -1,4 +1,4 @@
-"""Chooses the iterations to pass over when a run goes back."""
+"""Chooses the iterations to skip when a run goes back."""
 from __future__ import annotations
 
 from ..checkpoints.catalog import Catalog

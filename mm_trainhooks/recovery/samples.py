@@ -40,7 +40,7 @@ class LoadingError(RuntimeError):
 
 
 class BadBatch(Exception):
-    """Its samples load, and cannot be collated."""
+    """A batch whose samples load, but cannot be collated."""
 
 
 class _Failure(Fetched):
@@ -97,7 +97,7 @@ class _Reloading:
         for slot in slots:
             self._load(slot, self._indices[slot], str(slot))  # the seeds that a worker has
 
-    def load_stand_in(self, slot: int, index: Any) -> bool:
+    def load_substitute(self, slot: int, index: Any) -> bool:
         """Under seeds of its own, or a mosaic would draw the same bad partner for each."""
         return _name(index) not in self.errors and self._load(slot, index, f'{slot}/{_name(index)}')
 
@@ -131,10 +131,10 @@ class _Reloading:
             samples[0] if self._loader.batch_sampler is None else samples)
 
 
-class SampleMender:
-    """The last of the filters on training's batches. Each rank mends its own.
+class SampleReplacer:
+    """The last of the filters on training's batches. Each rank fixes its own.
 
-    A stand-in is the next sample of the batch that loads, or else of the batches around it. So it
+    A substitute is the next sample of the batch that loads, or else of the batches nearby. So it
     is an index that the sampler gave, of whatever kind, and follows from the position.
     """
 
@@ -180,7 +180,7 @@ class SampleMender:
         self._ahead.clear()
         return self
 
-    def __iter__(self) -> SampleMender:
+    def __iter__(self) -> SampleReplacer:
         return self
 
     def __next__(self) -> Fetched:
@@ -236,7 +236,8 @@ class SampleMender:
         whole = not batch.missing
         while batch.missing:
             slot = batch.missing[0]
-            if not any(batch.load_stand_in(slot, each) for each in self._stand_ins(indices, slot)):
+            if not any(batch.load_substitute(slot, each)
+                       for each in self._substitutes(indices, slot)):
                 self._fail_wholly(batch)
         self._record(batch)
         try:
@@ -284,7 +285,7 @@ class SampleMender:
             and (identity(incident) in self._earlier or _name(incident.samples[0]) in self._away)
             and all(_loads(self._run, index, None) for index in incident.samples))
 
-    def _stand_ins(self, indices: list[Any], slot: int) -> Iterator[Any]:
+    def _substitutes(self, indices: list[Any], slot: int) -> Iterator[Any]:
         yield from (*indices[slot + 1:], *indices[:slot])
         # Ahead first: if storage is gone, what was trained may still be in some cache.
         count = 0

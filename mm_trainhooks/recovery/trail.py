@@ -26,7 +26,7 @@ from ..run.probe import PARTS
 from ..run.protocol import Run
 from ..stopping import status
 from .casebook import Failure
-from .ledger import Incident, parse
+from .ledger import VALIDATION, Incident, parse
 
 _PREFIX = '.mm_trainhooks.trail.'
 _ACCOUNT = 'failure.json'
@@ -34,7 +34,7 @@ _ACCOUNT = 'failure.json'
 _FIELDS = struct.Struct('<qBB?80s')
 _PLACE, _END, _TRAINED, _HOOK = 8, 9, 10, 11
 # Places, in the order in which an iteration passes them.
-_DATA, _BEFORE_STEP, _STEP, _AFTER_STEP, _ELSEWHERE = range(1, 6)
+_DATA, _BEFORE_STEP, _STEP, _AFTER_STEP, _ELSEWHERE, _VALIDATION = range(1, 7)
 _PLACES = {'data': _DATA, **dict.fromkeys(('step', *PARTS), _STEP)}
 _SILENT, _TOLD_TO_STOP, _LOST_PEER, _CLOSED = range(4)
 
@@ -86,6 +86,9 @@ class Trail(Listener):
     def on_step_end(self, run: Run, step: Step) -> None:
         self._memory[_PLACE] = _ELSEWHERE
 
+    def on_validation_begin(self, run: Run) -> None:
+        struct.pack_into('<qB', self._memory, 0, run.position.iter, _VALIDATION)
+
     def note_trained(self) -> None:
         self._memory[_TRAINED] = True
 
@@ -100,7 +103,7 @@ class Trail(Listener):
         self._memory[_END] = _LOST_PEER
 
     def give_account(self, incident: Incident | None) -> bool:
-        """Of this rank's error; None if no batch is to blame. Returns whether it is the first."""
+        """Notes this rank's error, or None if no batch is to blame. Returns whether it is first."""
         try:
             with open(self.folder / _ACCOUNT, 'x') as file:
                 json.dump({'incident': incident and incident.stored()}, file)
@@ -199,13 +202,15 @@ def _failure(folder: Path, ranks: list[_Rank], first: dict[str, Any],
         return None
     incident = _incident(culprits[0], culprits[0].crash or (
         'the ranks lost each other' if out_of_step
-        else 'the process ended without a word, as after a kill for want of memory'))
+        else 'the process ended without a word, as after a kill for lack of memory'))
     return failure(incident, all(rank.crash for rank in culprits))
 
 
 def _incident(rank: _Rank, error: str) -> Incident | None:
     """Returns the entry that would avoid the place where this rank ended, if any would."""
     incident = Incident('step', [(rank.iteration, rank.iteration)], rank.number, error=error)
+    if rank.place == _VALIDATION and rank.iteration:
+        return replace(incident, kind='metric', action='', source=VALIDATION)
     if rank.place == _DATA:
         return next((replace(incident, kind='sample', action='', samples=[each.sample], fatal=True,
                              iterations=[(each.iteration, each.iteration)])

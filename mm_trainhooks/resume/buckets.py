@@ -1,7 +1,7 @@
 """Keeps the first step after a resume from being DDP's first.
 
-DDP regroups its gradients after one step. From three ranks on, the grouping decides the order in
-which they are summed, and so the last bits of the sum.
+DDP regroups its gradients after one step, or after two with `static_graph`. From three ranks on,
+the grouping decides the order in which they are summed, and so the last bits of the sum.
 """
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from ..checkpoints import rank_state
 from ..checkpoints.plain import map_tensors
 from ..run.events import Listener, Step
 from ..run.protocol import Run
-from .observed.carrier import Carrier
+from .observed.carrier import AttributeSaver
 from .observed.edits import Edits
 
 
 class BucketWarmup(Listener):
-    def __init__(self, carrier: Callable[[], Carrier]) -> None:
+    def __init__(self, carrier: Callable[[], AttributeSaver]) -> None:
         self._carrier = carrier
 
     def on_step_begin(self, run: Run, step: Step) -> None:
@@ -28,13 +28,15 @@ class BucketWarmup(Listener):
             return  # its batch may raise
         run.unlisten(self)
         wrapper = run.wrapped_model
-        if step.position.iter and isinstance(wrapper, DistributedDataParallel) and (
-                not getattr(wrapper, 'find_unused_parameters', False)
-                or getattr(wrapper, 'static_graph', False)):
+        if not isinstance(wrapper, DistributedDataParallel):
+            return
+        passes = (2 if getattr(wrapper, 'static_graph', False)
+                  else 0 if getattr(wrapper, 'find_unused_parameters', False) else 1)
+        for _ in range(min(passes, step.position.iter)):
             _pass_without_trace(run, step, self._carrier())
 
 
-def _pass_without_trace(run: Run, step: Step, carrier: Carrier) -> None:
+def _pass_without_trace(run: Run, step: Step, carrier: AttributeSaver) -> None:
     modules = {'model': run.model}
     owners = [*run.state.stateful().values(), rank_state.ZeroGradients(run.model)]
     states = [copy.deepcopy(owner.state_dict()) for owner in owners]

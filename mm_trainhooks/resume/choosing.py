@@ -14,7 +14,7 @@ from ..base.arguments import is_url
 from ..base.text import name_some
 from ..checkpoints import config_diff, format
 from ..checkpoints.catalog import Catalog, Entry
-from ..checkpoints.format import Line
+from ..checkpoints.format import Branch
 from ..checkpoints.reading import UntrustedCheckpointError, UnusableCheckpointError
 from ..checkpoints.weights import buffer_slots, nonfinite, nonfinite_in
 from ..run import ResumeError
@@ -33,7 +33,7 @@ _MOVING_LINKS = ('latest.pth', format.LATEST_LINK)
 
 @dataclass
 class Choice:
-    line: Line
+    line: Branch
     path: str | None = None
     reason: str = ''
     explicit: bool = False
@@ -124,7 +124,7 @@ def _diverged(run: Run, checkpoint: Checkpoint) -> list[str]:
 
 
 def _digest_of_file(path: Path) -> str | None:
-    """Of its size, its middle and its end, where a zip archive has the checksums of its parts."""
+    """Hashes its size, its middle and its end, where a zip archive keeps its checksums."""
     if not path.is_file():
         return None
     size, total = path.stat().st_size, 0
@@ -170,7 +170,7 @@ class Chooser:
             Path(os.path.abspath(os.path.expanduser(given))), self._work_dir)
 
     def for_weights(self, load_from: str | None, automatic: bool) -> Choice:
-        """For a launch that is not told to resume. A run goes on unless `load_from` is another."""
+        """Chooses for a launch without `--resume`. The run goes on unless `load_from` changed."""
         line, key = self._catalog.current_line(), self._key(load_from) if load_from else ''
         digest = _digest_of_file(self._work_dir / key) if key else None
         if not automatic or not self._catalog:
@@ -196,7 +196,7 @@ class Chooser:
         choice.line = replace(choice.line, weights_path=key, weights_digest=digest)
         return choice
 
-    def _began_with(self, line: Line, key: str, digest: str | None) -> bool:
+    def _began_with(self, line: Branch, key: str, digest: str | None) -> bool:
         entries = self._catalog.along(line)
         # The stacks and earlier releases have it only in the config, until a `--resume` drops it.
         config = config_diff.flatten(_config_of(entries[0].meta)) if entries else {}
@@ -225,7 +225,7 @@ class Chooser:
                       checkpoint=checkpoint)
 
     def named(self, given: str) -> Choice:
-        """For `--resume PATH`."""
+        """Chooses for `--resume PATH`."""
         line = self._catalog.current_line()
         key = self._key(given)
         local = None if is_url(given) else self._work_dir / key
@@ -251,7 +251,7 @@ class Chooser:
         again = fingerprint == line.start_fingerprint
         if again and not edited:
             return self._past_start(given)
-        stamp = format.Stamp.of(checkpoint['meta'], path)
+        stamp = format.ResumeMeta.of(checkpoint['meta'], path)
         new_line = bool(edited) or not self._is_tip(line, fingerprint)
         if new_line:
             line = self._catalog.next_line()
@@ -263,7 +263,7 @@ class Chooser:
         return Choice(replace(line, start_path=key, start_fingerprint=fingerprint), path, reason,
                       True, new_line, checkpoint, branches=True)
 
-    def _edits_since(self, line: Line, requeued_too: bool = False) -> list[str]:
+    def _edits_since(self, line: Branch, requeued_too: bool = False) -> list[str]:
         """The keys in which this launch trains otherwise than the line did. A requeue has none."""
         entries = self._catalog.along(line)
         requeued = any(os.environ.get(name, '0') != '0' for name in _RESTART_COUNTS)
@@ -279,7 +279,7 @@ class Chooser:
             catalog, [str(entry.path) for entry in catalog.along(catalog.current_line())])
 
     def already_loaded(self, meta: dict[str, Any]) -> Choice:
-        """For a runner that was resumed by hand, from a path that we never saw."""
+        """Chooses for a runner that was resumed by hand, from a path that we never saw."""
         line = self._catalog.current_line()
         for entry in (*self._catalog.along(line), *self._catalog.entries):
             if entry.meta.get('iter') == meta['iter'] and not entry.path.name.startswith('best_'):
@@ -290,7 +290,7 @@ class Chooser:
         return Choice(self._catalog.next_line(None, start), IN_MEMORY,
                       'it was loaded before training began', True, True, branches=True)
 
-    def _is_tip(self, line: Line, fingerprint: str) -> bool:
+    def _is_tip(self, line: Branch, fingerprint: str) -> bool:
         entries: list[Entry] = self._catalog.along(line)
         return bool(entries) and entries[0].fingerprint == fingerprint
 

@@ -3,26 +3,29 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from typing import Any, Callable, Iterable
+import uuid
+from typing import Any, Callable
 
 from ..base import units
 from ..base.devices import gpu_name
 from ..base.patching import patched_names
 from ..base.text import name_some
 from ..checkpoints import format, live, objects, rank_state
-from ..checkpoints.format import Stamp
+from ..checkpoints.format import ResumeMeta
 from ..checkpoints.late_keys import LateKeys
 from ..checkpoints.plain import DROP, Keys, on_device, to_plain
 from ..checkpoints.reading import TRUST_VARIABLE
 from ..checkpoints.store import Owner
 from ..checkpoints.weights import buffer_slots, nonfinite_in
+from ..data import sample_order
 from ..data.cursor import Cursor
 from ..data.datasets import DrawnIndices
 from ..run.protocol import Run
 from ..run.state import Checkpoint
+from .check.checker import ResumeCheck
 from .choosing import infinite_by_design
 from .geometry import Geometry
-from .observed.carrier import Carrier
+from .observed.carrier import AttributeSaver
 from .observed.observer import Observer
 from .settings import Settings
 from .switches import Switches
@@ -31,6 +34,7 @@ CURSOR, SWITCHES, LATE_KEYS = 'cursor', 'switches', 'late_keys'
 # The stacks load these to the right device by themselves.
 STOCK_KEYS = ('meta', 'state_dict', 'ema_state_dict', 'optimizer', 'param_schedulers', format.KEY)
 _MOST_BYTES_IN_A_STOCK_FILE = 2**20
+_SAMPLE_ORDER = '_mm_trainhooks_sample_order'
 
 
 class NonFiniteError(ArithmeticError):
@@ -58,13 +62,19 @@ class Collector:
              float(group.get('weight_decay') or 0))
             for optimizer in run.optimizers for group in optimizer.param_groups})
         self._drawn = DrawnIndices(run.loader.dataset)
+        # As the dataset was built. Hooks may have changed it by a second call of train().
+        if _SAMPLE_ORDER not in vars(run.runner):
+            setattr(run.runner, _SAMPLE_ORDER,
+                    sample_order.fingerprint(run.loader.dataset) if run.ranks.is_main else {})
+        self.sample_order: sample_order.Fingerprint = getattr(run.runner, _SAMPLE_ORDER)
+        self._launch = run.ranks.share(uuid.uuid4().hex[:8])
+        self.check = ResumeCheck(run, owner.run, self._launch)
         settings = run.shared(Settings)
         self.observer = Observer(run)
-        self.carrier = Carrier(run, self.observer, settings.carry, settings.forget)
+        self.carrier = AttributeSaver(run, self.observer, settings.carry, settings.forget)
         self.switches = Switches(run, self.observer, self.carrier, settings.forget)
         self._buffers: set[str] = set()
         self._gaps: list[str] = []
-        self._told: set[str] = set()
         self._told_what_is_carried = False
         self._told_of_the_launch: set[str] = set()
 
@@ -73,17 +83,10 @@ class Collector:
         return Geometry.of(self._run.loader, self._run.ranks.size)
 
     def begin_observing(self) -> None:
-        """Once the hooks have set themselves up."""
+        """Call this once the hooks have set themselves up."""
         self.observer.begin()
         self.switches.watch()
         self._run.listen(self.carrier)
-
-    def tell_gaps(self, gaps: Iterable[str]) -> None:
-        """Each once a launch."""
-        new = [gap for gap in dict.fromkeys(gaps) if gap not in self._told]
-        self._told.update(new)
-        if new:
-            self._run.warn(f'Not bit-exact: {"; ".join(new)}.')
 
     def owners(self) -> dict[str, Any]:
         """All that has state of its own on each rank, apart from the cursor."""
@@ -156,17 +159,19 @@ class Collector:
 
     def _stamp(self, writer: str, ranks: Any, **more: Any) -> dict[str, Any]:
         run, seeds = self._run, self.cursor.seeds
-        return Stamp(
+        return ResumeMeta(
             writer, run.position, self.line, seeds.seed, seeds.steps_differ_by_rank,
             exact=run.shared(Settings).exact, by_epoch=run.by_epoch, max_epochs=run.max_epochs,
             max_iters=run.max_iters, base_rates=self.base_rates, geometry=self.geometry._asdict(),
             gpu=gpu_name(run.device), run=self._run_id, launch_seed=self.launch_seed,
+            launch=self._launch, sample_order=self.sample_order,
             passed_over=run.shared(Settings).rewind.passed_over,
             gradients_pending=run.gradients_pending, ranks=ranks, **more).stored()
 
     def collect(self, ended: str | None = None) -> Checkpoint | None:
         """Every rank calls; rank 0 gets it. Tensors are live; all else is a copy."""
         run = self._run
+        self.check.record_next_steps()
         stock, self._buffers = run.state.collect(), set(buffer_slots(run.model))
         ranks = rank_state.gather(run.ranks, self._parts(), lambda: rank_state.module_parts(
             run.state.modules(), self._keep_with_warning))
@@ -185,7 +190,7 @@ class Collector:
                        if key not in STOCK_KEYS})
         if observed:  # not in `meta`, which is read often, and on MMCV 1.x is text
             checkpoint[format.KEY] = observed_ranks
-        self.tell_gaps(itertools.chain(*gaps, self._gaps))
+        run.not_exact(*itertools.chain(*gaps, self._gaps))
         return checkpoint
 
     def finish(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -208,13 +213,17 @@ class Collector:
         run = self._run
         observed = self._observed_parts()
         too_large = self.carrier.size > _MOST_BYTES_IN_A_STOCK_FILE
-        self.tell_gaps(self._gaps)
+        run.not_exact(*self._gaps)
         parts = {**self._parts(), **({} if too_large else observed)}
         lacks_state = run.gradients_pending or run.ranks.size > 1 or too_large or (
             not run.state.stock_saves_are_whole)
-        stopgap = lacks_state and run.shared(Settings).automatic
+        automatic = run.shared(Settings).automatic
+        # In a validation some hooks have yet to see the scores, but ours was begun just before it.
+        stopgap = automatic and (lacks_state or run.validating)
+        if not lacks_state:
+            self.check.record_next_steps()
         # Text, because stock files are loaded by tools that expect little of `meta`.
         meta[format.KEY] = self._stamp(
             'stock', rank_state.as_text([parts]), stopgap=stopgap,
             observed='left out' if too_large else 'in ranks' if observed else None)
-        return stopgap
+        return automatic and lacks_state

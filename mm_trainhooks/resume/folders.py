@@ -24,7 +24,7 @@ class Claim(NamedTuple):
 
 
 class Claimant:
-    """For rank 0, once the work dir is locked. `status` is what the last launch said of itself."""
+    """Rank 0 uses this once the work dir is locked. `status` is that of the last launch."""
 
     def __init__(self, run: Run, status: dict[str, Any]) -> None:
         self._run, self._status, self._settings = run, status, run.shared(Settings)
@@ -59,7 +59,7 @@ class Claimant:
         if settings.automatic:
             if latest is not None and latest.path.parent.resolve() != folder.resolve():
                 target = folder / latest.path.name
-                store.Owner(identity.run, latest.line or format.Line()).make_room(target)
+                store.Owner(identity.run, latest.line or format.Branch()).make_room(target)
                 store.duplicate(latest.path, target)
             identity.folder = '.' if folder == run.work_dir else files.relative(folder,
                                                                                 run.work_dir)
@@ -117,7 +117,7 @@ class Claimant:
         if before is None:
             return None
         catalog, mark = Catalog({before: ()}, run=identity.run), Identity.peek(before)
-        line = format.Line(stored.line) if stored else catalog.current_line()
+        line = format.Branch(stored.line) if stored else catalog.current_line()
         entries = [entry for entry in catalog.along(line) if entry.ours]
         if mark is None or mark.copy == identity.copy or (
                 stored and (mark.copy, mark.launches) == (stored.copy, stored.launches)):
@@ -187,7 +187,7 @@ class Claimant:
         return is_stock
 
     def _has_written(self, entry: Entry, identity: Identity) -> bool:
-        """For a folder without a mark, as the stacks and earlier releases leave it."""
+        """Judges a folder without a mark, as the stacks and earlier releases leave it."""
         work_dir = self._run.work_dir
         if entry.stamp and entry.stamp.run:
             return entry.stamp.run == identity.run

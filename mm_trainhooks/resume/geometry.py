@@ -50,9 +50,9 @@ def carry_over(cursor: Cursor, old: Geometry, new: Geometry, states: list[dict[s
     if not cursor.delivered:
         return True
     if stock_samplers.endless(samplers) and old.batch_size and old.world_size:
-        first, start = cursor.origin
+        first, start = cursor.offset
         taken = (cursor.delivered - first) * old.batch_size * old.world_size
-        cursor.origin = (cursor.delivered, start + taken)
+        cursor.offset = (cursor.delivered, start + taken)
         return True
     if (states and old.dataset_length == new.dataset_length and new.batch_size
             and stock_samplers.once_through(samplers)):
@@ -97,5 +97,5 @@ def _redeal(cursor: Cursor, new: Geometry, unseen: np.ndarray) -> None:
     dealt = np.resize(unseen, (count, new.batch_size, new.world_size))[..., cursor.seeds.rank]
     cursor.redealt = dealt.tolist()
     cursor.delivered = new.pass_length - count
-    cursor.origin = (cursor.delivered, 0)
+    cursor.offset = (cursor.delivered, 0)
     del cursor.seen[:]

@@ -33,6 +33,12 @@ class Locks(Listener):
             if lock.lost:
                 raise FolderInUseError(f'Another job has taken over {lock.path}, so this one ends.')
 
+    def confirm(self) -> None:
+        """As `check`, but it asks the file system, which is too slow for every step."""
+        for lock in self.held:
+            lock.still_held()
+        self.check()
+
     def on_close(self, run: Run) -> None:
         while self.held:
             self.held.pop().release()

@@ -34,7 +34,7 @@ class NumbaCache(Listener):
         self._loaders: list[DataLoader] = []
 
     def on_load(self, run: Run) -> None:
-        """Before `ShareAnnotationsHook` loads its samples, which may compile something."""
+        """Runs before `ShareAnnotationsHook` loads its samples, which may compile something."""
         numba = sys.modules.get('numba')
         if numba is None or numba.config.DISABLE_JIT:
             return

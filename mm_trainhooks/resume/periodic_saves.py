@@ -14,14 +14,14 @@ class PeriodicSaves:
     def __init__(self, run: Run, saver: Saver) -> None:
         self._run, self._saver = run, saver
         self._settings, self._resumer = run.shared(Settings), run.shared(Resumer)
-        self._owed = self._resumer.choice.new_line  # so that a new line is on disk from its start
+        self._owed = self._resumer.choice.new_line  # a new branch is saved at its start
         self._restart()
 
     def _restart(self) -> None:
         self._iteration, self._time = self._run.position.iter, time.monotonic()
 
     def wants_a_save(self) -> bool:
-        """For reasons that the other ranks cannot know. Rank 0 asks, and tells them."""
+        """Whether rank 0 has a reason to save that the other ranks cannot know."""
         seconds, now = self._settings.save_seconds, time.monotonic()
         due = self._resumer.stock_file_lacks_state or (
             seconds is not None and now - self._time >= seconds)

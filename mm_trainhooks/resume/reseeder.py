@@ -1,7 +1,7 @@
 """Seeds each stage of training from its position."""
 from __future__ import annotations
 
-from ..base.devices import on_accelerator
+from ..base import devices
 from ..data import owned_generators
 from ..data.datasets import forget_object_cursors
 from ..data.seeding import Seeds, reseed
@@ -12,10 +12,13 @@ from ..run.protocol import Run
 class Reseeder(Listener):
     def __init__(self, run: Run, seeds: Seeds) -> None:
         self._seeds = seeds
-        self._cuda = on_accelerator(run.device)
+        self._device = run.device
 
     def _seed(self, purpose: str, count: int) -> None:
-        reseed(self._seeds.stage(purpose, count), self._cuda)
+        reseed(self._seeds.stage(purpose, count), self._device)
+
+    def on_start(self, run: Run) -> None:
+        run.not_exact(*devices.inexact_reasons(self._device))
 
     def on_ready(self, run: Run) -> None:
         loaders = (run.loader, *run.val_loaders)

@@ -11,7 +11,7 @@ from ..base.contents import has_values
 from ..base.devices import gpu_name
 from ..base.text import name_some
 from ..checkpoints import config_diff, format, live, rank_state
-from ..checkpoints.format import Stamp
+from ..checkpoints.format import ResumeMeta
 from ..checkpoints.late_keys import plain_key
 from ..checkpoints.plain import to_device
 from ..checkpoints.weights import (
@@ -20,6 +20,7 @@ from ..checkpoints.weights import (
     optimizer_states,
     with_keys_of,
 )
+from ..data import sample_order
 from ..run import ResumeError
 from ..run.events import Position
 from ..run.protocol import Run
@@ -29,10 +30,13 @@ from .collector import CURSOR, LATE_KEYS, STOCK_KEYS, SWITCHES, Collector
 from .geometry import Geometry, carry_over
 from .observed.carrier import INDEX
 from .observed.edits import Edits
+from .settings import Settings
 
 _INPUTS = re.compile(r'model|train_dataloader|data\.')
 _WHOLE_OR_TEXT = re.compile(r'(?!-?\d*\.\d|-?\d+e-|True|False)')
 _MOST_CHANGES_SHOWN = 40
+# A validation can change what the next step does, by a temporal memory or a plateau scheduler.
+_VALIDATION_SCHEDULE = re.compile(r'^(val_cfg|evaluation|workflow)|\.val_(interval|begin)$')
 
 
 class Restorer:
@@ -43,7 +47,7 @@ class Restorer:
         self._collector = collector
         self._checkpoint = checkpoint
         self._path = path
-        self.stamp = Stamp.of(checkpoint['meta'], path)
+        self.stamp = ResumeMeta.of(checkpoint['meta'], path)
         self._stored = rank_state.StoredRanks(self.stamp.ranks if self.stamp else [], path)
         self._parts = self._stored.parts(run.ranks.rank)
         observed = rank_state.StoredRanks(checkpoint.pop(format.KEY, []), path)
@@ -78,7 +82,7 @@ class Restorer:
         self._run.state.restore_progress(self._checkpoint, self._run.position)
 
     def load_what_fits(self) -> None:
-        """For hooks that read the weights before the whole file can be loaded."""
+        """Serves hooks that read the weights before the whole file can be loaded."""
         model = self._run.model
         saved = with_keys_of(model, self._run.state.live_weights(self._checkpoint))
         with torch.no_grad():
@@ -146,7 +150,7 @@ class Restorer:
             for key in self._changes for prefix in self._run.state.schedule_keys)
 
     def _restore_attributes(self) -> None:
-        run, collector, stamp = self._run, self._collector, self.stamp or Stamp()
+        run, collector, stamp = self._run, self._collector, self.stamp or ResumeMeta()
         old, new = Geometry(**stamp.geometry), collector.geometry
         inputs = [key for key in self.edits if _INPUTS.match(key)]
         regrouped = old[:2] != new[:2] and old.world_size is not None
@@ -249,7 +253,7 @@ class Restorer:
             parameter.grad = None  # the zeros go by number, and the numbers may have moved
 
     def weights_left_out(self) -> list[str]:
-        """Once every hook has had its chance to make them."""
+        """Call this once every hook has had its chance to make them."""
         mismatch = self._has_late_keys and self._mismatch()
         return [f'the resume has not brought back all weights that the run made or removed after '
                 f'building the model ({mismatch})'] if mismatch else []
@@ -318,8 +322,39 @@ class Restorer:
                 else '.'))
         return moved
 
+    def check_sample_order(self) -> None:
+        stamp, collector = self.stamp or ResumeMeta(), self._collector
+        tables = sample_order.reordered(stamp.sample_order, collector.sample_order)
+        if tables and Geometry(**stamp.geometry).dataset_length == (
+                collector.geometry.dataset_length):
+            effect = (', so some samples will repeat in this epoch and others will be missed'
+                      if collector.cursor.delivered else '')
+            self._run.not_exact(
+                f'{name_some(tables, 3)} now has its samples in another order, or has other '
+                f'samples{effect}. If that list comes from a set or from a listing of files, '
+                'sort it')
+
+    def begin_resume_check(self) -> None:
+        stamp = self.stamp or ResumeMeta()
+        self._collector.check.expect(stamp.launch, self._why_not_comparable(stamp),
+                                     same_gpu=stamp.gpu == gpu_name(self._run.device))
+
+    def _why_not_comparable(self, stamp: ResumeMeta) -> str | None:
+        """Why the next steps are not meant to be those that followed the save."""
+        run = self._run
+        edits = [*self.edits, *filter(_VALIDATION_SCHEDULE.search, self._changes)]
+        geometry = self._collector.geometry.changes_since(Geometry(**stamp.geometry))
+        rescheduled = self._is_rescheduled() or stamp.max_iters != run.max_iters
+        return next((reason for applies, reason in (
+            (not run.shared(Settings).exact, 'AutoResumeHook has exact=False'),
+            (not stamp.exact, 'the checkpoint was written without exact seeding'),
+            (geometry, f'this has changed: {geometry}'),
+            (edits, f'the config was edited: {name_some(dict.fromkeys(edits), 3)}'),
+            (self._new_seed, 'the seed has changed'),
+            (rescheduled, 'the schedule has changed')) if applies), None)
+
     def _note_gaps(self) -> None:
-        stamp = self.stamp or Stamp()
+        stamp = self.stamp or ResumeMeta()
         if not stamp.exact:
             self.inexact.append('the checkpoint was written without exact seeding')
         if stamp.observed and INDEX not in self._parts:

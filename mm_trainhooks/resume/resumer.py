@@ -1,6 +1,7 @@
 """Starts a launch at the right place: chooses a checkpoint, loads it, and says why."""
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any, Callable
 
@@ -10,14 +11,14 @@ from torch.utils.data import IterableDataset
 from ..base import files
 from ..base.devices import on_accelerator
 from ..base.text import name_some
-from ..checkpoints.format import KEY, Stamp
+from ..checkpoints.format import KEY, ResumeMeta
 from ..checkpoints.late_keys import LateKeys
 from ..checkpoints.lock import check_folder
 from ..checkpoints.store import Owner
 from ..data.cursor import Cursor
 from ..data.datasets import caching_transforms
 from ..data.seeding import Seeds
-from ..logs.keeper import LogKeeper
+from ..logs.resumer import LogResumer
 from ..run import ResumeError
 from ..run.batches import CursorOrder
 from ..run.events import Listener, Step
@@ -62,12 +63,12 @@ class Resumer(Listener):
         self._settings.folder = claim.folder
         self.choice = choice = choosing.choose(run, self._settings, claim)
         self.owner = run.provide(Owner(claim.identity.run, choice.line, run.say, choice.named,
-                                       choice.damaged))
+                                       choice.damaged, self._locks.confirm))
         run.resumed = choice.checkpoint is not None
         launch_seed, self._typed_seed = run.ranks.share((run.seed, choosing.typed_seed(run)))
         self.collector = Collector(run, self._take_over_data(run), self.owner, launch_seed)
         if self._settings.one_log:
-            run.shared(LogKeeper).choose(choice.line, choice.new_line, choice.path,
+            run.shared(LogResumer).choose(choice.line, choice.new_line, choice.path,
                                          choice.checkpoint)
         if choice.checkpoint is not None and choice.path is not None:
             self._restorer = Restorer(run, self.collector, choice.checkpoint, choice.path)
@@ -106,6 +107,10 @@ class Resumer(Listener):
             if self._is_mid_epoch(run) and restorer.switches:
                 self.collector.switches.expect_epoch_again(restorer.switches)
         self._check(run, restorer.inexact if restorer else [])
+        if restorer is not None:
+            restorer.check_sample_order()
+            if self._settings.automatic and not run.complete:
+                restorer.begin_resume_check()
 
     def on_epoch_ready(self, run: Run) -> None:
         """Undo what hooks did to saved state on seeing the start of this epoch a second time.
@@ -117,7 +122,7 @@ class Resumer(Listener):
             if self._is_mid_epoch(run):
                 restorer.undo_hooks(reload_optimizer=True)
             if self._settings.exact:
-                self.collector.tell_gaps(restorer.weights_left_out())
+                run.not_exact(*restorer.weights_left_out())
 
     @staticmethod
     def _is_mid_epoch(run: Run) -> bool:
@@ -140,7 +145,7 @@ class Resumer(Listener):
         own_seeds = run.ranks.all_gather(run.seed)
         checkpoint = self.choice.checkpoint
         meta = checkpoint['meta'] if checkpoint else {}
-        stamp = Stamp.of(meta, self.choice.path)
+        stamp = ResumeMeta.of(meta, self.choice.path)
         seed = stamp.seed if stamp else meta.get('seed')
         seed = own_seeds[0] if seed is None else int(seed)
         if seed != own_seeds[0] and self.choice.branches and self._typed_seed is not None:
@@ -152,7 +157,8 @@ class Resumer(Listener):
                     f'is taken care of), launch with seed {seed} to stay bit-exact.')
         seeds = Seeds(seed, run.ranks.rank,
                       stamp.steps_differ_by_rank if stamp else len(set(own_seeds)) > 1)
-        cursor = Cursor(run.loader, seeds, self._settings.exact, run.logger.warning)
+        cursor = Cursor(run.loader, seeds, self._settings.exact,
+                        functools.partial(run.not_exact, this_rank_only=True))
         run.batches.order = CursorOrder(run.batches, cursor,
                                         None if run.by_epoch else run.pass_begins)
         if self._settings.exact:
@@ -185,7 +191,7 @@ class Resumer(Listener):
                     f'{choice.reason}{ignored}.')
 
     def _is_over(self, run: Run, restorer: Restorer) -> bool:
-        stamp = restorer.stamp or Stamp(ended='finished' if run.complete else None)
+        stamp = restorer.stamp or ResumeMeta(ended='finished' if run.complete else None)
         unit, was, now = (('iterations', stamp.max_iters, run.max_iters) if run.max_epochs is None
                           else ('epochs', stamp.max_epochs, run.max_epochs))
         extended = self._extended = was is not None and now > was
@@ -228,7 +234,7 @@ class Resumer(Listener):
                         for name in caching_transforms(loader.dataset)]
             if on_accelerator(run.device) and not torch.are_deterministic_algorithms_enabled():
                 reasons.append('CUDA kernels are not set to be deterministic')
-        self.collector.tell_gaps(reason for rank in run.ranks.gather(reasons) for reason in rank)
+        run.not_exact(*(reason for rank in run.ranks.gather(reasons) for reason in rank))
 
     def on_step_outputs(self, run: Run, step: Step) -> None:
         if self._old_lr is not None and run.optimizers:

@@ -22,7 +22,7 @@ _GUESSED_BYTES_PER_SECOND = 100e6
 _STATE_PER_WEIGHT = 3
 
 
-class _Moment(NamedTuple):
+class _Save(NamedTuple):
     position: Position
     validation_pending: bool
     ended: str | None
@@ -50,8 +50,8 @@ class Saver:
                 self.latest.parent == settings.folder):
             self._store.point_at(self.latest)  # the work dir may have moved
 
-    def _now(self, ended: str | None = None) -> _Moment:
-        return _Moment(self._run.position, self._run.validation_pending, ended)
+    def _now(self, ended: str | None = None) -> _Save:
+        return _Save(self._run.position, self._run.validation_pending, ended)
 
     def guess_seconds(self) -> float:
         size = sum(parameter.numel() * parameter.element_size()
@@ -79,11 +79,11 @@ class Saver:
         durable = self._settled()
         return durable is not None and durable.position.iter == self._run.position.iter
 
-    def _settled(self) -> _Moment | None:
+    def _settled(self) -> _Save | None:
         self._finish()
         return self._run.ranks.share(self._durable)
 
-    def _begin(self, moment: _Moment, snapshot: Callable[[Checkpoint], Checkpoint]) -> None:
+    def _begin(self, moment: _Save, snapshot: Callable[[Checkpoint], Checkpoint]) -> None:
         run = self._run
         run.enter_phase('saving')
         self._finish()

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Callable
 
 from ..checkpoints.rewind import Rewind
 from ..run.protocol import Run
@@ -23,3 +24,6 @@ class Settings:
         self.one_log = False
         self.carry = False
         self.forget: tuple[str, ...] = ()
+        self.overlap = 0
+        # What RecoveryHook has on record for an iteration, counted from 1, as text.
+        self.incidents_at: Callable[[int], str] = lambda iteration: ''

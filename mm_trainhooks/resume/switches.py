@@ -17,7 +17,7 @@ from ..data.seeding import generator_states, restore_generators
 from ..run.events import Position
 from ..run.protocol import Run
 from .hook_files import EpochFiles, in_scratch_folder
-from .observed.carrier import Carrier
+from .observed.carrier import AttributeSaver
 from .observed.observer import Call, Observer, foreign_hooks
 from .observed.values import Decoder, Found
 from .observed.watching import GROUPS, Watcher
@@ -37,7 +37,7 @@ def _key(record: dict[str, Any]) -> Key:
 class Switches:
     """Each record has the hook, the stage, the position, and what the call began with."""
 
-    def __init__(self, run: Run, observer: Observer, carrier: Carrier,
+    def __init__(self, run: Run, observer: Observer, carrier: AttributeSaver,
                  forget: tuple[str, ...]) -> None:
         self._run, self._observer, self._carrier = run, observer, carrier
         self._forget = {name.lower() for name in forget}
@@ -61,7 +61,7 @@ class Switches:
         return stage.replace('_train', '') if shared else stage
 
     def watch(self) -> None:
-        """After the hooks' set-up."""
+        """Call this after the hooks' set-up."""
         for path, hook in foreign_hooks(self._run).items():
             own = {name.lstrip('_') for owner in (hook, *type(hook).__mro__)
                    if owner is hook or not is_the_stacks(owner) for name in vars(owner)}
@@ -95,10 +95,11 @@ class Switches:
                 raise
             # The stacks resume only between epochs, so a hook may set itself up in a first batch.
             self._resting.add(path)
-            self._run.logger.warning(
-                f'{traceback.format_exc()}Not bit-exact: {type(hook).__name__} raised '
-                f'{type(error).__name__}, after a resume that could not bring back all of its '
-                'state. It is not called again until the next epoch begins.')
+            self._run.logger.warning(traceback.format_exc().rstrip())
+            self._run.not_exact(
+                f'{type(hook).__name__} raised {type(error).__name__}, after a resume that could '
+                'not bring back all of its state. It is not called again until the next epoch '
+                'begins', this_rank_only=True)
         finally:
             self._calling = False
         return results[0]
@@ -263,5 +264,5 @@ class Switches:
         for path, name, node in values:
             if self._observer.has(path) and self._observer.holder(path).accepts(name):
                 self._observer.holder(path).put(
-                    name, Decoder(self._observer.survey(path)).decode(node))
+                    name, Decoder(self._observer.snapshot(path)).decode(node))
                 self._observer.note_assigned([(path, name)])

@@ -3,7 +3,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -47,6 +47,8 @@ class Batches:
         self.notes: SampleNotes | None = None
         # Whether no worker may load these indices for this iteration. A filter then has to.
         self.withholds: Callable[[int, list[Any]], bool] = lambda iteration, indices: False
+        # Entered while a pass of training is opened, which is when its workers start.
+        self.while_opening: Callable[[], ContextManager[Any]] = contextlib.nullcontext
 
     def attach(self, loader: DataLoader, iterate: Callable[[], Iterator[Any]]) -> None:
         if id(loader) not in self.feeds:
@@ -62,7 +64,7 @@ class Batches:
     def training_pass(self, open_pass: Callable[[], Iterator[Fetched]]) -> Iterator[Fetched]:
         # Starting a loader draws a number. Starting it over must not draw a second one.
         again, self.restarting = self.restarting, False
-        with generators_kept() if again else contextlib.nullcontext():
+        with generators_kept() if again else contextlib.nullcontext(), self.while_opening():
             source = open_pass()
         for batch_filter in self.filters:
             source = batch_filter(source)
@@ -130,7 +132,7 @@ class LoaderOrder:
         return None
 
     def epoch_of(self, iter_loader: Any) -> int:
-        """For an iteration-based MMCV runner, which counts passes as epochs."""
+        """Returns the epoch of an iteration-based MMCV runner, which counts passes as epochs."""
         return iter_loader.epoch
 
 

@@ -44,7 +44,8 @@ class Driver(Run):
         self._loop_name = loop_name
         self._epoch_open = False
         self._stepped = False
-        self._validating = False
+        # While the loggers are given the scores of an earlier validation: where that one was.
+        self.late_position: Position | None = None
 
     # What a stack adds.
 
@@ -136,8 +137,9 @@ class Driver(Run):
 
     def end(self) -> None:
         if not self.ended and not self.nothing_to_do:
-            self.ended = True
             self.step = None
+            self.emit('on_before_end')
+            self.ended = True
             self.emit('on_end')
             self.enter_phase('hooks')
 
@@ -222,8 +224,7 @@ class Driver(Run):
         step.outputs = outputs
         self.enter_phase('hooks')
         self.emit('on_step_outputs', step)
-        iteration, epoch, inner = self.position
-        self.position = Position(iteration + 1, epoch, inner + 1)
+        self.position = self.position.advanced()
         hooks()
         self.emit('on_step_end', step)
         self.step, self._stepped = None, True
@@ -236,13 +237,13 @@ class Driver(Run):
         if save:
             self.validation_pending = True
             self.safe_point()
-        self._validating = True
+        self.validating = True
         self.enter_phase('validation')
         self.emit('on_validation_begin')
 
     def end_validation(self, metrics: dict[str, Any]) -> None:
-        if self._validating:
-            self._validating = self.validation_pending = False
+        if self.validating:
+            self.validating = self.validation_pending = False
             self.emit('on_validation_end', metrics)
             self.enter_phase('hooks')
 
@@ -260,13 +261,13 @@ class Driver(Run):
                 feed.stop_workers()
         self.batches.attach(self.loader, self._iterate_training)
         self.batches.order.move_to(self.loader)
-        if self.batches.seeds and self.ranks.is_main:
-            self.warn_once('loader', 'Not bit-exact: a hook replaced the loader inside an '
-                                     'iteration, which a resume does not repeat.')
+        if self.batches.seeds:
+            self.not_exact('a hook replaced the loader inside an iteration, which a resume does '
+                           'not repeat')
         return self.training_batches()
 
     def _iterate_training(self) -> Iterator[Any]:
-        if self.stage is None and not self._validating:
+        if self.stage is None and not self.validating:
             return self.training_batches()
         # A hook's own pass over the training data, as for precise BatchNorm statistics.
         return (fetched.batch
@@ -303,7 +304,7 @@ class Driver(Run):
     def _watch_validation_loader(self, loader: DataLoader) -> None:
         def iterate() -> Iterator[Any]:
             source = self.batches.side_pass(loader, 'validation')
-            watched = self._validating
+            watched = self.validating
 
             def fetch() -> Any:
                 fetched = next(source, None)

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Callable, Dict, List, NamedTuple, Sequence
 
 
@@ -13,7 +14,14 @@ class Position(NamedTuple):
     inner_iter: int = 0
 
     def __str__(self) -> str:
-        return f'iteration {self.iter} (epoch {self.epoch}, batch {self.inner_iter})'
+        """Names the last finished iteration, and counts from 1 as the stack's log does."""
+        if self.inner_iter:
+            return f'iteration {self.iter} (epoch {self.epoch + 1}, batch {self.inner_iter})'
+        return f'iteration {self.iter}' + (f' (end of epoch {self.epoch})' if self.epoch else '')
+
+    def advanced(self) -> Position:
+        """Returns the position after one more iteration."""
+        return Position(self.iter + 1, self.epoch, self.inner_iter + 1)
 
 
 @dataclass
@@ -37,7 +45,7 @@ class Listener:
             on_step_outputs, [after_train_iter], on_step_end, on_safe_point
           on_epoch_end, [after_train_epoch], on_between_epochs
           on_safe_point, on_validation_begin, on_validation_batch..., on_validation_end
-        on_end, [after_train], on_close
+        on_before_end, on_end, [after_train], on_close
 
     Brackets stand for all of the stack's hooks, so priorities play no part. `run` is a `Run`.
 
@@ -76,10 +84,19 @@ class Listener:
     def on_validation_begin(self, run: Any) -> None: ...
 
     def on_validation_batch(self, run: Any, more: bool) -> None:
-        """Before each batch, and after the last. Ranks may differ in their number of batches."""
+        """Comes before each batch, and after the last. Ranks may have different numbers of them."""
 
     def on_validation_end(self, run: Any, metrics: dict[str, Any]) -> None:
-        """On MMCV 1.x only rank 0 has the metrics."""
+        """On MMCV 1.x only rank 0 has the metrics. With `on_scores_deferred`, none has."""
+
+    def on_validation_skipped(self, run: Any, reason: str) -> None:
+        """Comes in place of the three events above."""
+
+    def on_scores_deferred(self, run: Any, folder: Path) -> None:
+        """This validation's scores come later. Rank 0 may keep files in `folder` until then."""
+
+    def on_late_scores(self, run: Any, metrics: dict[str, Any], folder: Path) -> None:
+        """Comes at a safe point, before the next validation. A resume may bring it again."""
 
     def on_phase(self, run: Any, phase: str) -> None:
         """The previous phase is over and `phase` begins; see `Run.enter_phase`."""
@@ -89,6 +106,9 @@ class Listener:
 
     def on_saved(self, run: Any) -> None:
         """A resume checkpoint is on disk. Rank 0 only."""
+
+    def on_before_end(self, run: Any) -> None:
+        """Training is over, but the run is not yet saved as ended, and may still be suspended."""
 
     def on_end(self, run: Any) -> None:
         """Training is finished or cancelled. A suspension sends no such event."""

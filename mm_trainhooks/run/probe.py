@@ -31,7 +31,7 @@ class GradientWatcher(ABC):
 
     @abstractmethod
     def allows_update(self, optimizer: Optimizer, scaler: Any) -> bool:
-        """Before unscaling and clipping."""
+        """It is asked before unscaling and clipping."""
 
     @abstractmethod
     def on_accumulated(self, optimizer: Optimizer, scaler: Any) -> None:

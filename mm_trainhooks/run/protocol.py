@@ -37,11 +37,15 @@ class Run(ABC):
         # 'failed' or 'suspended', if an earlier call of train() on this runner ended so.
         self.left_off: str | None = None
         self.validation_pending = False
+        self.validating = False
         self.cancelled = False
         self.nothing_to_do = False
         self.batches = Batches()
         self.patches = Patches()  # undone when the run closes
         self._said: set[str] = set()
+        self.inexact_reasons: list[str] = []  # see `not_exact`
+        # Rank 0 writes these to `status.json` with its next update, if the run has that file.
+        self.status_fields: dict[str, Any] = {}
         # Whether we, and not the stack, choose the checkpoint and keep the position.
         self.resumes_itself = False
         # If set, supplies what is loaded for `load_from`.
@@ -61,7 +65,7 @@ class Run(ABC):
     @property
     @abstractmethod
     def model(self) -> torch.nn.Module:
-        """Without its DDP wrapper."""
+        """The model without its DDP wrapper."""
 
     @property
     @abstractmethod
@@ -157,7 +161,7 @@ class Run(ABC):
 
     @property
     def schedulers(self) -> list[Any]:
-        """Those that are no hooks."""
+        """The schedulers that are not hooks."""
         return []
 
     @property
@@ -189,7 +193,7 @@ class Run(ABC):
         return self._shared[kind]
 
     def provide(self, instance: T) -> T:
-        """For shared machinery that takes more than the run to build."""
+        """Adds a shared part that takes more than the run to build."""
         self._shared[type(instance)] = instance
         return instance
 
@@ -223,8 +227,15 @@ class Run(ABC):
     def warn(self, message: str) -> None:
         self.say(message, logging.WARNING)
 
+    def not_exact(self, *reasons: str, this_rank_only: bool = False) -> None:
+        """Report why a resume may not be bit-exact. Each reason is logged once in a launch."""
+        new = [reason for reason in dict.fromkeys(reasons) if reason not in self.inexact_reasons]
+        self.inexact_reasons += new
+        if new and (this_rank_only or self.ranks.is_main):
+            self.logger.warning(f'Not bit-exact: {"; ".join(new)}.')
+
     def warn_once(self, topic: str, message: str) -> None:
-        """Of this rank, from any thread."""
+        """Warns once for each topic, on this rank. Any thread may call."""
         if topic not in self._said:
             self._said.add(topic)
             self.logger.warning(message)

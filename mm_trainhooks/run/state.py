@@ -70,12 +70,12 @@ class StackState(ABC):
         """Load everything. True if the config's schedule replaced the saved one."""
 
     def live_weights(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Those that training goes on with, in a file that is not loaded yet."""
+        """Returns the weights that training goes on with, in a file that is not loaded yet."""
         return checkpoint['state_dict']
 
     @abstractmethod
     def restore_weights(self, checkpoint: Checkpoint) -> None:
-        """After `restore`, to undo what hooks have done to them."""
+        """Undoes what hooks have done to the weights since `restore`."""
 
     @abstractmethod
     def restore_optimizers(self, checkpoint: Checkpoint) -> None:

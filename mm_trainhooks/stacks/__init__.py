@@ -21,7 +21,7 @@ def has_engine() -> bool:
 
 
 def has_legacy() -> bool:
-    """Without importing MMCV, which is slow, and in version 2 has no runner."""
+    """Tells without importing MMCV, which is slow. Version 2 has no runner."""
     spec = importlib.util.find_spec('mmcv')
     folders = (spec.submodule_search_locations or ()) if spec else ()
     return any((Path(folder) / 'runner' / '__init__.py').exists() for folder in folders)

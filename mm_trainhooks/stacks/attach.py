@@ -6,20 +6,21 @@ from pathlib import Path
 from typing import Any, Callable, Iterator
 
 from ..base.arguments import UsageError
+from ..base.hook_table import HOOKS
 from ..base.patching import class_names
-from ..hooks import HangWatchdogHook
+from ..hooks.hang_watchdog import HangWatchdogHook
 from ..launching import hook_list
 from ..launching.channel import Order
-from ..launching.informant import Informant
+from ..launching.client import LauncherClient
 from ..launching.startup.sitecustomize import watch_imported
-from .registration import SCOPE, adapt, rebuild
+from .registration import SCOPE, adapt, add_recommended, rebuild
 
-_RESUMING = {'AutoResumeHook', 'RecoveryHook'}
+_RESUMING = {name for name, row in HOOKS.items() if row.resumes}
 _of_the_trial: list[dict[str, Any]] = []
 
 
 def ask_for(entries: list[dict[str, Any]]) -> None:
-    """For a trial, whose runner is yet to be built in this process."""
+    """Notes the hooks of a trial, whose runner is yet to be built in this process."""
     _of_the_trial[:] = entries
     watch_imported()
 
@@ -39,19 +40,20 @@ def add_hooks(runner: Any, find: Callable[[str], type], base: type) -> None:
     if order is None:
         _add_wanted(runner, find)
         return
-    informant = next((hook for hook in runner.hooks if isinstance(hook, Informant)), None)
-    first = informant is None
-    if informant is None:
-        informant = adapt(Informant, base, __name__)()
-        runner.register_hook(informant)
-    informant.introduce(order, Path(runner.work_dir or '.').absolute(), runner.logger)
+    client = next((hook for hook in runner.hooks if isinstance(hook, LauncherClient)), None)
+    first = client is None
+    if client is None:
+        client = adapt(LauncherClient, base, __name__)()
+        runner.register_hook(client)
+    client.introduce(order, Path(runner.work_dir or '.').absolute(), runner.logger)
     try:
         if first:
             _add_wanted(runner, find)
     except UsageError as error:
-        informant.tell_of(error)
+        client.tell_of(error)
         raise
-    informant.tell(resumes=any(class_names(hook) & _RESUMING for hook in runner.hooks),
+    add_recommended(runner, find)
+    client.tell(resumes=any(class_names(hook) & _RESUMING for hook in runner.hooks),
                    hang_timeout=next((hook.timeout for hook in runner.hooks
                                       if isinstance(hook, HangWatchdogHook)), None))
 
@@ -63,7 +65,7 @@ def telling_of_errors(runner: Any) -> Iterator[None]:
         yield
     except Exception as error:
         for hook in runner.hooks:
-            if isinstance(hook, Informant):
+            if isinstance(hook, LauncherClient):
                 hook.tell_of_unseen(error)
         raise
 

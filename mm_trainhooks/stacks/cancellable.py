@@ -3,7 +3,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from ..logs.keeper import LogKeeper
+from ..logs.resumer import LogResumer
 from ..run.driver import Driver
 from ..run.events import Listener
 from ..run.protocol import Run
@@ -16,7 +16,7 @@ class Cancellation(Listener):
     def on_setup(self, run: Run) -> None:
         run.cancellable = True
         run.shared(Supervisor)
-        run.shared(LogKeeper)  # closes the loggers at a suspension
+        run.shared(LogResumer)  # closes the loggers at a suspension
 
 
 class Cancellable:

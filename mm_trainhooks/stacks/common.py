@@ -89,7 +89,7 @@ def by_folder(work_dir: Path, templates: list[tuple[Path | None, str]]) -> dict[
 
 
 def relocate_paths(record: dict[str, Any], folder: Path | None) -> None:
-    """Of files that stock hooks later delete: keep only the names, or put them into `folder`."""
+    """Shortens the paths of files that stock hooks delete to names, or moves them to `folder`."""
     for key, value in record.items():
         if key.startswith(('last_ckpt', 'best_ckpt')) and isinstance(value, str) and (
                 not is_url(value)):
@@ -98,7 +98,7 @@ def relocate_paths(record: dict[str, Any], folder: Path | None) -> None:
 
 
 class PruningGuard(Listener):
-    """Keeps the stack's hooks from deleting what another line wrote, or what the user has named."""
+    """Keeps the stack's hooks from deleting another branch's files, or those the user named."""
 
     def on_ready(self, run: Run) -> None:
         owner = run.find(Owner)
@@ -110,7 +110,7 @@ class PruningGuard(Listener):
                 original(path, *args, **kwargs)
             else:
                 run.warn_once(str(path), f'{path} is kept, because it was not written in this '
-                                         'line of the run, or the run was started from it.')
+                                         'branch of the run, or the run was started from it.')
 
         removers = [vars(hook).get(name) for hook in run.hooks
                     if class_names(hook) & {'CheckpointHook', 'EvalHook'}
@@ -130,7 +130,7 @@ def set_hyperparameters(groups: Iterable[dict[str, Any]], values: list[dict[str,
 
 @contextlib.contextmanager
 def writing_safely(run: Run) -> Iterator[None]:
-    """In here, the runner's `save_checkpoint` is atomic, and spares other lines' files."""
+    """In here, the runner's `save_checkpoint` is atomic, and spares other branches' files."""
     runner, owner = run.runner, run.find(Owner)
 
     def write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -3,9 +3,12 @@ from __future__ import annotations
 
 import functools
 import inspect
+import time
 import weakref
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, cast
 
+from ..hooks import PUBLIC, argument_names
+from ..hooks.recommended import RecommendedHooks
 from .shared_internals import wrap_registration
 
 SCOPE = 'mm_trainhooks'
@@ -16,7 +19,9 @@ def adapt(hook: type, base: type, module: str) -> type:
     """The hook as a subclass of the stack's `Hook`, to be found as `module.NAME`."""
     @functools.wraps(hook.__init__)  # type: ignore[misc]
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        argument_names.refuse_unknown(hook, kwargs)
         super(adapted, self).__init__(*args, **kwargs)
+        self.built_at = time.time()  # tells the timer where the imports ended
         given = inspect.signature(__init__).bind(self, *args, **kwargs).arguments
         _ARGUMENTS[self] = {**dict(list(given.items())[1:len(args) + 1]), **kwargs}
 
@@ -26,8 +31,18 @@ def adapt(hook: type, base: type, module: str) -> type:
 
 
 def rebuild(hook: Any, adapted: Any, changes: dict[str, Any]) -> None:
-    """Before it is first called: as if the hook had been built with these arguments too."""
+    """Builds the hook again, with these arguments too. It must not have been called yet."""
     adapted.__init__(hook, **{**_ARGUMENTS.get(hook, {}), **changes})
+
+
+def add_recommended(runner: Any, find: Callable[[str], type]) -> None:
+    """Registers the hooks that a `RecommendedHooks` stands for, unless the runner has them."""
+    for group in [hook for hook in runner.hooks if isinstance(hook, RecommendedHooks)]:
+        for name in group.members:
+            if not any(isinstance(hook, PUBLIC[name]) for hook in runner.hooks):
+                # With this priority they come after the group, so the runner may be in the
+                # middle of calling its hooks.
+                runner.register_hook(find(f'{SCOPE}.{name}')(), cast(Any, group).priority)
 
 
 def _family(registry: Any) -> Iterator[Any]:

@@ -20,10 +20,15 @@ class Deadline:
     def note_step(self, seconds: float) -> None:
         self._recent_steps.append(seconds)
 
+    @property
+    def step_seconds(self) -> float:
+        """The longest of the recent steps."""
+        return max(self._recent_steps)
+
     def near(self, steps_to_stop: int, save_seconds: float, other_seconds: float = 0) -> bool:
         """Whether this is the last chance, if stopping takes this many steps and a save."""
         if self.end is None:
             return False
         # The second save is one that may be in flight; the rest of the factor is for bad luck.
-        needed = steps_to_stop * max(self._recent_steps) + 2.5 * save_seconds + other_seconds
+        needed = steps_to_stop * self.step_seconds + 2.5 * save_seconds + other_seconds
         return time.time() + needed + _EXIT_SECONDS >= self.end

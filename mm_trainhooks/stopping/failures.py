@@ -2,12 +2,15 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 import time
 import uuid
 from typing import Any
 
+from ..base import files
 from ..base.patching import class_names
+from ..base.text import describe_error
 from ..data.sample_notes import Loading
 from ..gradients.naming import name_samples
 from ..run.protocol import Run
@@ -47,7 +50,7 @@ def fatal_samples(run: Run, error: BaseException) -> list[Loading]:
 def _describe(run: Run, error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return 'aborted by Ctrl-C'
-    return f'{type(error).__name__}: {error}'[:2000] + status.if_disk_is_full(run.work_dir)
+    return describe_error(error)[:2000] + status.if_disk_is_full(run.work_dir)
 
 
 def _place(run: Run, error: BaseException) -> str:
@@ -57,7 +60,7 @@ def _place(run: Run, error: BaseException) -> str:
         parts.append(f'while a worker was loading sample {fatal[0].sample} for iteration '
                      f'{fatal[0].iteration}')
     elif run.step is not None:
-        parts.append(f'in the step after iteration {run.step.position.iter}')
+        parts.append(f'in iteration {run.step.position.advanced().iter}')
         with contextlib.suppress(Exception):  # after a device fault the batch cannot be read
             parts.append(f'samples: {name_samples(run.step)}')
     return f' ({", ".join(parts)})' if parts else ''
@@ -99,3 +102,9 @@ class FirstFailure:
         if run.ranks.is_main and not verdict and not first['reason'].startswith(text):
             run.logger.error('The first cause: %s', first['reason'])
         return first
+
+    def amend(self, fields: dict[str, Any]) -> None:
+        """Only the rank whose note came first may call."""
+        if self._run.ranks.size > 1:
+            with contextlib.suppress(OSError):
+                files.write_text(self._path, json.dumps(fields))

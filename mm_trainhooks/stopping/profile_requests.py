@@ -4,7 +4,7 @@ from __future__ import annotations
 from ..run.events import Listener, Step
 from ..run.protocol import Run
 from ..timing.profiler.capture import Turns
-from ..timing.profiler.step_session import StepSession, survey
+from ..timing.profiler.step_session import StepSession, snapshot
 from ..timing.recorder import Recorder
 from .requests import Request
 from .supervisor import Supervisor
@@ -26,11 +26,11 @@ class ProfileOnRequest(Listener):
         if self._session is None or self._session.done:
             run.say('Profiling the next steps, as mm-trainhooks profile asked.')
             recorder.note_request()
-            self._session = survey(run)
+            self._session = snapshot(run)
 
 
 class ProfileInterrupt(Listener):
-    """For ``interrupt=True``: suspends the job once every profiler has had its steps."""
+    """With ``interrupt=True``, this suspends the job once every profiler has had its steps."""
 
     def __init__(self, run: Run) -> None:
         self._supervisor = run.shared(Supervisor)

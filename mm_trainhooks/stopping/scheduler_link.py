@@ -9,7 +9,7 @@ from ..base.arguments import describe_duration
 from ..base.process import process_start
 from ..resume.settings import Settings
 from ..run.protocol import Run
-from . import clusters
+from . import clusters, torchrun
 from .deadline import Deadline
 
 MOST_LAUNCHES_WITHOUT_PROGRESS = 3
@@ -72,7 +72,7 @@ class SchedulerLink:
         if self.deadline.end is not None:
             left = describe_duration(max(self.deadline.end - time.time(), 0))
             parts.append(f'suspends within {left}')
-        return parts
+        return parts + torchrun.describe()
 
     def time_is_up(self, steps: int, save_seconds: float, other_seconds: float = 0) -> bool:
         if time.monotonic() < self._retry_at and not self.deadline.near(

@@ -42,7 +42,7 @@ class SignalTrap:
 
     @property
     def names(self) -> list[str]:
-        """Of the signals that are handled, apart from Ctrl-C."""
+        """Names the signals that are handled, apart from Ctrl-C."""
         return [signal.Signals(number).name for number in self._previous if number != signal.SIGINT]
 
     def uninstall(self) -> None:

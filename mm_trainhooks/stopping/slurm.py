@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import time
+from typing import Sequence
 
 from ..base.process import STOP_SIGNALS
 from . import sessions
@@ -34,6 +35,29 @@ def _scontrol(*words: str, timeout: float = _TIMEOUT_SECONDS) -> str:
     if done.returncode:
         raise UnreachableError(f'scontrol {" ".join(words)} failed: {done.stderr.strip()}')
     return done.stdout
+
+
+def exporting(names: Sequence[str], words: Sequence[str], env: dict[str, str]
+              ) -> tuple[list[str], dict[str, str]]:
+    """Amends a command and its environment, so that `srun` passes on the variables `names`.
+
+    `sbatch --export=NONE` tells the job's `srun` to pass on nothing, through SLURM_EXPORT_ENV.
+    """
+    def amended(value: str) -> str:
+        given = [] if value.upper() in ('NONE', 'NIL') else value.split(',')
+        return value if 'ALL' in map(str.upper, given) else ','.join([*given, *names])
+
+    words = list(words)
+    for index in range(1, len(words) if os.path.basename(words[0]) == 'srun' else 0):
+        word = words[index]
+        if words[index - 1] == '--export':
+            words[index] = amended(word)
+        elif word.startswith('--export='):
+            words[index] = f'--export={amended(word.partition("=")[2])}'
+        elif shutil.which(word):  # the rest belongs to this program
+            break
+    return words, {**env, **{name: amended(env[name]) for name in (
+        'SLURM_EXPORT_ENV', 'SRUN_EXPORT_ENV') if env.get(name)}}
 
 
 def _check_job(job: dict[str, str]) -> None:

@@ -16,16 +16,19 @@ STATUS_NAME = 'status.json'
 FORMAT = 1
 HEARTBEAT_SECONDS = 5
 LOST_RANK = 'another rank is gone without a word'
-WHY_LOST = 'it was killed, perhaps for want of memory, or its node died'
-_CARRIED = ('closing', 'save_seconds', 'validation_seconds')
+WHY_LOST = 'it was killed, perhaps for lack of memory, or its node died'
+_CARRIED = ('closing', 'save_seconds', 'validation_seconds', 'all_validation_seconds',
+            'seconds_per_iter', 'resumed_at')
 _KINDS: dict[str, Any] = {name: kind for kind, names in (
-    ((str,), 'state reason checkpoint save_error launch_id host'),
+    ((str,), 'state reason checkpoint save_error launch_id host resume_check'),
     ((int,), 'iter epoch inner_iter max_iters max_epochs launches launches_without_progress pid '
              'world_size'),
-    ((int, float), 'started updated deadline save_seconds validation_seconds seconds_per_iter'),
+    ((int, float), 'started updated deadline save_seconds validation_seconds seconds_per_iter '
+                   'all_validation_seconds'),
+    ((list,), 'resumed_at'),
     ((bool,), 'closing locked requeued wants_requeue relaunch asked_to_stop'))
     for name in names.split()}
-_MAY_BE_NULL = ('reason', 'checkpoint', 'save_error', 'max_epochs', 'deadline')
+_MAY_BE_NULL = ('reason', 'checkpoint', 'save_error', 'max_epochs', 'deadline', 'resume_check')
 _LARGEST_NUMBER = 2 ** 63
 _FULL_BELOW_BYTES = 1 << 20
 _BLOCK_BYTES = 4096
@@ -34,6 +37,8 @@ _BLOCK_BYTES = 4096
 def _is_sound(name: str, value: Any) -> bool:
     if name not in _KINDS or (value is None and name in _MAY_BE_NULL):
         return True
+    if _KINDS[name] == (list,):
+        return type(value) is list and all(_is_sound('iter', each) for each in value)
     return type(value) in _KINDS[name] and (isinstance(value, str) or 0 <= value < _LARGEST_NUMBER)
 
 
@@ -103,12 +108,13 @@ def _take_over(work_dir: Path, warn: side_files.Warn | None) -> dict[str, Any]:
 
 def of_new_launch(work_dir: Path, launch_id: str, warn: side_files.Warn | None = None
                   ) -> dict[str, Any]:
-    """Only for the holder of the work dir's lock."""
+    """Only the holder of the work dir's lock may call."""
     previous = _take_over(work_dir, warn)
     return {
         'format': FORMAT, 'state': 'running', 'iter': previous.get('iter', 0), 'reason': None,
         'checkpoint': previous.get('checkpoint'), 'launches': previous.get('launches', 0) + 1,
         'launch_id': launch_id, 'host': socket.gethostname(), 'pid': os.getpid(),
-        'started': time.time(), **{key: previous[key] for key in _CARRIED if key in previous},
+        'started': time.time(), 'resume_check': None,
+        **{key: previous[key] for key in _CARRIED if key in previous},
         # Counted up front, so that a launch that is killed counts too; a save resets it.
         'launches_without_progress': previous.get('launches_without_progress', 0) + 1}

@@ -15,9 +15,10 @@ from ..resume.settings import Settings
 from ..run import Suspended
 from ..run.events import Listener, Step
 from ..run.protocol import Run
-from . import status
+from . import status, torchrun
 from .agreement import Agreement
 from .failures import FirstFailure
+from .overlap import Overlap
 from .reporter import Reporter
 from .requests import SUSPEND, SUSPENSIONS, Request, Requests
 from .scheduler_link import MOST_LAUNCHES_WITHOUT_PROGRESS, SchedulerLink
@@ -30,6 +31,7 @@ class Supervisor(Listener):
     saver: Saver
     link: SchedulerLink
     _periodic: PeriodicSaves
+    _overlap: Overlap
 
     def __init__(self, run: Run) -> None:
         self._settings = run.shared(Settings)
@@ -52,6 +54,7 @@ class Supervisor(Listener):
         self.launch_id = self._failures.launch_id
         self._trap = SignalTrap(self.requests)
         self._outcome: dict[str, Any] = {}
+        self._cut_short = False  # an error has ended an overlap
         self._started = False
         self._progressed = False
         self._can_stop_validation = False
@@ -91,6 +94,7 @@ class Supervisor(Listener):
             return
         signals = self._trap.install()
         self.link = SchedulerLink(run)
+        self._overlap = run.provide(Overlap(run, self.link.deadline))
         self._periodic = PeriodicSaves(run, self.saver)
         if self._resumer.ended_before == 'cancelled':
             self.requests.add(Request.CANCEL, 'it was cancelled before')
@@ -130,6 +134,10 @@ class Supervisor(Listener):
 
     def on_safe_point(self, run: Run, between_steps: bool) -> None:
         self.saver.poll()
+        if self._overlap.under_way:
+            self._suspend_after_overlap(run)
+            self._clock = time.monotonic()
+            return
         pending = run.gradients_pending
         if between_steps:
             self._steps_pending = self._steps_pending + 1 if pending else 0
@@ -159,7 +167,7 @@ class Supervisor(Listener):
         self._watch_deadline(run, fields['save_seconds'], validation)
 
     def _watch_deadline(self, run: Run, save_seconds: float, other_seconds: float = 0) -> None:
-        steps = self._steps_to_stop + 1 + (run.ranks.size > 1)
+        steps = self._steps_to_stop + 1 + (run.ranks.size > 1) + self._overlap.steps
         if self.requests.reason(Request.PREEMPT) is None and self.link.time_is_up(
                 steps, save_seconds, other_seconds):
             self.requests.add(Request.PREEMPT, self.link.deadline.reason)
@@ -169,10 +177,16 @@ class Supervisor(Listener):
             self._cancel_reason = self._reason(run, Request.CANCEL)
             run.cancel()
         if self.agreed & SUSPEND:
+            if self._progressed:
+                self._overlap.begin(hurried=self._suspension is not Request.PAUSE)
             self.saver.save_now()
-            self._suspend(run)
-        if not self.holds_saves():
+            self._suspend_after_overlap(run)
+        elif not self.holds_saves():
             self._periodic.save_if_due(self.take(Request.SAVE))
+
+    def _suspend_after_overlap(self, run: Run) -> None:
+        if not self._overlap.goes_on():
+            self._suspend(run)
 
     def take(self, request: Request) -> bool:
         """Whether the ranks have agreed on `request` since it was last taken; alike on all."""
@@ -184,28 +198,55 @@ class Supervisor(Listener):
         rank, reason = next(item for item in enumerate(reasons) if item[1] is not None)
         return f'{reason} on rank {rank}' if rank else str(reason)
 
+    @property
+    def _suspension(self) -> Request:
+        return next(request for request in SUSPENSIONS if self.agreed & request)
+
     def _suspend(self, run: Run) -> NoReturn:
         """The run is saved: requeue and exit. Every rank enters."""
-        request = next(request for request in SUSPENSIONS if self.agreed & request)
+        request = self._suspension
         reason = self._reason(run, request)
         self._agreement.finish()
         self._trap.linger()
         self._report(state='suspended', reason=reason)
         how = 'Run the same command' if self._settings.automatic else 'Run again with --resume'
         run.say(f'Suspended at {run.position}: {reason}. {how} to go on.')
-        requeued = request is Request.PREEMPT and run.ranks.decide(self._requeue)
+        requeued = request is Request.PREEMPT and run.ranks.decide(self._requeue)['requeued']
         run.emit('on_suspend')
         run.flush_logs()
+        if request is not Request.PREEMPT:
+            torchrun.prevent_restart()
         run.ranks.all_gather(None)  # torchrun ends all ranks once one of them exits
-        raise Suspended(_CTRL_C_EXIT_CODE if request is Request.INTERRUPT
-                        else 0 if requeued else self._settings.exit_code)
+        raise Suspended(self._exit_code(requeued))
 
-    def _requeue(self) -> bool:
+    def _exit_code(self, requeued: bool) -> int:
+        return (_CTRL_C_EXIT_CODE if self._suspension is Request.INTERRUPT
+                else 0 if requeued else self._settings.exit_code)
+
+    def _suspend_despite(self, run: Run, error: Exception) -> None:
+        """An overlap has failed, perhaps because the signal also ended a helper process.
+
+        The run is saved, so it is suspended as it would be without an overlap. No collective is
+        possible, so the rank that failed first requeues.
+        """
+        self._trap.linger()
+        run.logger.error('An iteration of the overlap failed. The run was saved before it, and is '
+                         'suspended. The next launch trains that iteration again.', exc_info=error)
+        own = {'state': 'suspended', 'reason': (
+            f'it was asked to stop, and its overlap failed on rank {run.ranks.rank}')}
+        self._cut_short, self._outcome = True, self._failures.note(error, own)
+        if self._suspension is not Request.PREEMPT:
+            torchrun.prevent_restart()
+        elif self._outcome == own:
+            self._outcome.update(self._requeue())
+            self._failures.amend(self._outcome)
+
+    def _requeue(self) -> dict[str, bool]:
         latest = self.saver.latest
         outcome = self.link.requeue(None if latest is None else str(latest),
                                     self._fields.get('launches_without_progress', 0))
         self._report(**outcome)
-        return outcome['requeued']
+        return outcome
 
     def on_validation_begin(self, run: Run) -> None:
         self._validation_began = time.monotonic()
@@ -229,6 +270,25 @@ class Supervisor(Listener):
                 return
             if not bits & Request.VALIDATING:
                 self._can_stop_validation = False
+
+    def heed_requests(self, run: Any) -> None:
+        """Every rank calls again and again while all wait, in a validation or after training."""
+        self.saver.poll()
+        if self.reporter is not None:
+            self._watch_deadline(run, 0 if run.validating else self._fields['save_seconds'])
+        self.agreed |= self._agreement.settle(self.requests.take())
+        if run.validating:
+            if (self.agreed & SUSPEND and not self.agreed & Request.CANCEL
+                    and self.saver.durable_at_this_iteration()):
+                self._suspend(run)
+            if self._can_stop_validation:  # batches follow, and expect a round to be under way
+                self._agreement.exchange(Request.VALIDATING)
+        elif self.agreed & SUSPEND:
+            self._report(closing=not run.complete)  # a cancelled run goes on only to close
+            self.saver.save_now(None if run.complete else 'cancelled')
+            self._suspend(run)
+        elif run.complete and not self.holds_saves() and self.take(Request.SAVE):
+            self.saver.save_in_background()
 
     def on_validation_end(self, run: Run, metrics: dict[str, Any]) -> None:
         self._progressed = True
@@ -258,10 +318,17 @@ class Supervisor(Listener):
     def on_error(self, run: Run, error: BaseException) -> None:
         self._outcome = {}
         self.on_load(run)  # it may not have come to that
-        if not isinstance(error, FolderInUseError):  # then the folder is not ours to write in
-            self._report(**self._failures.note(error, self.judge(error)))
+        if isinstance(error, FolderInUseError):  # then the folder is not ours to write in
+            return
+        verdict, overlap = self.judge(error), run.find(Overlap)
+        if not verdict and isinstance(error, Exception) and overlap and overlap.under_way:
+            self._suspend_despite(run, error)
+        else:
+            self._report(**self._failures.note(error, verdict))
 
     def on_close(self, run: Run) -> None:
+        if self._cut_short:
+            self._overlap.end()
         try:
             if self._started:
                 self.saver.close()
@@ -271,3 +338,5 @@ class Supervisor(Listener):
                 self._report(**self._outcome)
             if self.reporter is not None:
                 self.reporter.close()
+        if self._cut_short:  # in place of the error, which is in the log
+            raise Suspended(self._exit_code(self._outcome.get('requeued', False)))

@@ -86,6 +86,7 @@ class PhaseClock(Listener):
         self.totals = Totals()
         self.wall: dict[str, float] = defaultdict(float)
         self.steps_seen = 0
+        self.first_batch = 0.0  # the seconds that this launch waited for it
         # Of earlier launches: seconds of `phases.RECURRING`, and iterations.
         self.earlier_overhead, self.earlier_steps = 0.0, 0
         self._phase, self._since = 'starting', perf_counter()
@@ -153,6 +154,8 @@ class PhaseClock(Listener):
         self._enter('hooks')
         seconds, self._seconds = self._seconds, {}
         self.steps_seen += 1
+        if self.steps_seen == 1:
+            self.first_batch = seconds.get('data', 0)
         kind = ('starting' if self.steps_seen <= self.warmup
                 else 'profiling' if self.profiled else 'training')
         self.profiled = False

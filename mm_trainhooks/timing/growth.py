@@ -29,7 +29,7 @@ class Readings:
         self._readings.append((held, moment))
 
     def change_since(self, moment: float) -> float:
-        """In bytes a second."""
+        """Returns the change in bytes per second."""
         (first, began), (last, ended) = next(
             each for each in self._readings if each[1] >= moment), self._readings[-1]
         return (last - first) / (ended - began) if ended > began else 0

@@ -31,7 +31,7 @@ _ADVICE = {
     'device': 'Look for a list or a hook that keeps tensors without `.item()` or `.cpu()`.'}
 
 
-class _Moment(NamedTuple):
+class _Sample(NamedTuple):
     """What only the training thread may ask for."""
 
     time: float
@@ -65,7 +65,7 @@ class MemoryWatch(Listener):
                                         name='mm_trainhooks-memory', daemon=True)
         self._reader.start()
 
-    def _moment(self, run: Run, now: float) -> _Moment:
+    def _moment(self, run: Run, now: float) -> _Sample:
         device = None
         if on_accelerator(run.device):
             device = (torch.cuda.memory_allocated(run.device),
@@ -77,28 +77,28 @@ class MemoryWatch(Listener):
         pace = self._clock.seconds_left(1) or 0
         workers = [child.pid for child in multiprocessing.active_children()
                    if child.pid and not child.name.startswith('mm_trainhooks')]
-        return _Moment(now, workers, device, steps * pace, worker_steps * pace)
+        return _Sample(now, workers, device, steps * pace, worker_steps * pace)
 
-    def _read(self, moment: _Moment) -> None:
+    def _read(self, sample: _Sample) -> None:
         held = {'trainer': memory.held()}
-        workers = {pid: memory.private(pid) for pid in moment.workers}
+        workers = {pid: memory.private(pid) for pid in sample.workers}
         room = memory.room()
-        self._due = max(self._due, moment.time + time.thread_time() / _MOST_OF_A_CPU)
+        self._due = max(self._due, sample.time + time.thread_time() / _MOST_OF_A_CPU)
         if room is None:
             return
-        if moment.device is not None:
-            held['device'] = moment.device[0]
+        if sample.device is not None:
+            held['device'] = sample.device[0]
         for name, value in {**held, 'room': room}.items():
-            self._own[name].add(moment.time, value)
+            self._own[name].add(sample.time, value)
         self._workers = {pid: self._workers.get(pid) or Readings() for pid in workers}
         for pid, value in workers.items():
-            self._workers[pid].add(moment.time, value)
+            self._workers[pid].add(sample.time, value)
         if workers:
             held['workers'] = sum(workers.values())
         self.latest = {f'memory_{name}': value for name, value in held.items()}
-        self._judge(moment, room)
+        self._judge(sample, room)
 
-    def _judge(self, moment: _Moment, room: int) -> None:
+    def _judge(self, sample: _Sample, room: int) -> None:
         trainer, device = self._own['trainer'].trend(), self._own['device'].trend()
         trends = {pid: readings.trend() for pid, readings in self._workers.items()}
         workers = {pid: trend for pid, trend in trends.items() if trend}
@@ -108,16 +108,16 @@ class MemoryWatch(Listener):
             left = room / max(sum(trend.rate for trend in on_host),
                               -self._own['room'].change_since(min(each.since for each in on_host)))
         if trainer:
-            self._warn('trainer', f'the trainer (process {os.getpid()})', [trainer], left, moment)
+            self._warn('trainer', f'the trainer (process {os.getpid()})', [trainer], left, sample)
         # Workers that end with their epoch give it all back.
-        if workers and (moment.workers_left == moment.run_left or left < moment.workers_left):
+        if workers and (sample.workers_left == sample.run_left or left < sample.workers_left):
             self._warn('workers', f"the loader's workers (process {name_some(map(str, workers))})",
-                       list(workers.values()), left, moment)
-        if device and moment.device:
-            self._warn('device', str(self._run.device), [device], moment.device[1] / device.rate,
-                       moment)
+                       list(workers.values()), left, sample)
+        if device and sample.device:
+            self._warn('device', str(self._run.device), [device], sample.device[1] / device.rate,
+                       sample)
 
-    def _warn(self, kind: str, who: str, trends: list[Trend], left: float, moment: _Moment) -> None:
+    def _warn(self, kind: str, who: str, trends: list[Trend], left: float, sample: _Sample) -> None:
         if left >= _WARN_AGAIN_AT * self.warnings.get(kind, {}).get('seconds_left', math.inf):
             return
         ranks, rate = self._run.ranks, sum(each.rate for each in trends)
@@ -126,7 +126,7 @@ class MemoryWatch(Listener):
             'headline': f'The memory of {who}{f" on rank {ranks.rank}" * (ranks.size > 1)} keeps '
                         f'growing, by {units.size(60 * rate)} a minute.',
             'advice': f'At that rate it reaches the limit in {describe_duration(round(left))}'
-                      f'{", after training has ended" * (left > moment.run_left)}. {_ADVICE[kind]}'}
+                      f'{", after training has ended" * (left > sample.run_left)}. {_ADVICE[kind]}'}
         self.warnings = {**self.warnings, kind: warning}
         if ranks.is_main:
             self._run.warn(describe(warning))

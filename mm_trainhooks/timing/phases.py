@@ -21,10 +21,16 @@ WALL = {
     'between_epochs': 'between epochs',
     'profiling': 'profiled steps',
     'paused': 'paused',
-    'starting': 'starting up',
+    'imports': 'starting up: imports',
+    'dataset': 'starting up: building the dataset',
+    'first_batch': 'starting up: the first batch',
+    'starting': 'starting up: the rest',
     'repeated': 'training lost to restarts',
     'stopped': 'stopped or queued',
 }
+
+# The report takes these out of `starting`, for the launches that have recorded them.
+STARTUP = ('imports', 'dataset', 'first_batch')
 
 # What comes back again and again, and so belongs in an estimate of the time left.
 RECURRING = ('validation', 'saving', 'between_epochs')

@@ -15,6 +15,7 @@ from ..base import side_files
 from ..base.devices import on_accelerator
 from ..base.patching import class_names
 from ..base.process import process_start
+from ..logs.journal import timestamp_in
 from ..logs.scalars import ScalarLog
 from ..run.events import Listener, Step
 from ..run.protocol import Run
@@ -45,6 +46,14 @@ def _has_mixed_precision(run: Run) -> bool:
                    for each in run.model.parameters()))
 
 
+def _imports_ended(run: Run) -> float | None:
+    """MMEngine builds its hooks before the dataset. An MMCV script takes a timestamp before it."""
+    if run.stack == 'mmcv':
+        return timestamp_in(str(getattr(run.runner, 'timestamp', '')))
+    return min((hook.built_at for hook in run.hooks
+                if isinstance(hook, Listener) and hasattr(hook, 'built_at')), default=None)
+
+
 def _as_keys(totals: Totals) -> dict[str, Any]:
     return {'steps': totals.steps, 'samples': totals.samples, 'phases': totals.seconds,
             'epoch_start_wait': totals.epoch_start_wait}
@@ -64,6 +73,7 @@ class Recorder(Listener):
         self._earlier: list[dict[str, Any]] = []
         self._series = Series()
         self._unrecorded = 0.0  # from the start of the process to that of the clock
+        self._startup: dict[str, float] = {}  # the parts of that time
         self._born = time.time()
         self._request: tuple[int, Totals] | None = None
         self._due = 0.0
@@ -84,6 +94,11 @@ class Recorder(Listener):
             self._clock.take_notes = self._curves
             started = max(started, min(self._take_up_history(run), self._born))
         self._unrecorded = self._born - started
+        imported = _imports_ended(run) if whole else None
+        # A timestamp counts whole seconds. One from before this launch is a fixed name.
+        if imported is not None and imported > started - 1:
+            imports = min(max(imported - started, 0), self._unrecorded)
+            self._startup = {'imports': imports, 'dataset': self._unrecorded - imports}
         loader = run.loader
         self._launch = {
             'id': run.ranks.share(os.urandom(8).hex()), 'whole': whole, 'started': started,
@@ -170,6 +185,9 @@ class Recorder(Listener):
         launch = {**self._launch, 'updated': time.time(), 'last_iter': self._run.position.iter,
                   **_as_keys(totals), 'wall': wall, 'peak_memory': self.measure_memory(),
                   'memory_growth': self._memory.warnings}
+        if self._clock.warmup:  # or the first batch counts with the steps
+            self._startup['first_batch'] = self._clock.first_batch
+        launch['startup'] = self._startup
         if self._request is not None:
             iteration, before = self._request
             launch['since_request'] = {'requested_at': iteration, **_as_keys(totals.since(before))}

@@ -1,4 +1,4 @@
-"""The files in `WORK_DIR/timing`. docs/profiling.md describes their format."""
+"""The files in `WORK_DIR/timing`. docs/formats.md describes their format."""
 from __future__ import annotations
 
 import json
@@ -10,6 +10,7 @@ from ..base import files, side_files
 from ..base.shapes import COUNT, POSITIVE, number
 
 FORMAT = 1
+REST = 'dataset, outside the transforms'  # stands among the names of the transforms
 
 
 def _is_sum(value: Any) -> bool:
@@ -24,7 +25,7 @@ _LAUNCH = {
     **dict.fromkeys(('first_iter', 'last_iter', 'max_iters', 'num_workers'), COUNT),
     **dict.fromkeys(('started', 'updated', 'peak_memory'), number),
     'whole': bool, 'persistent_workers': bool, 'world_size': POSITIVE, 'cpus': POSITIVE,
-    'wall': {str: number}, 'since_request?': _TOTALS,
+    'wall': {str: number}, 'startup?': {str: number}, 'since_request?': _TOTALS,
     'memory_growth?': {str: {'headline': str, 'advice': str, 'seconds_left': _is_sum}}}
 _POINT = {'launch': COUNT, 'first': COUNT, 'last': COUNT, 'sums': {str: (_is_sum, POSITIVE)}}
 _RANK = {'format': _FORMATS, 'launches': [_LAUNCH], 'width': POSITIVE, 'points': [_POINT]}
@@ -32,6 +33,9 @@ _PROFILE = {
     'format': _FORMATS, 'written': number, 'traces?': [str], 'transforms?': {str: number},
     'operators?': [{'name': str, 'seconds': number}],
     'slow_samples?': {str: {'count': POSITIVE, 'of': POSITIVE, 'seconds': number, 'usual': number}},
+    'waits?': {'total': COUNT, 'measured': bool, 'whole': bool, 'lines': [{
+        **dict.fromkeys(('file', 'function', 'source'), str), 'line': COUNT, 'count': COUNT,
+        'callers': [str]}]},
     'parts?': [{'name': str, 'label': str, 'kind': str, 'depth': range(1000), 'forward': number,
                 'backward': number, 'memory': number}]}
 _PROFILE_NAME = 'profile.json'

@@ -63,6 +63,11 @@ def _absorb(point: Point, later: Point) -> None:
         total[1] += count
 
 
+def not_finite(name: str) -> str:
+    """The name under which a point counts the values of `name` that were NaN or infinite."""
+    return f'{name} is not finite'
+
+
 def mean(point: Point, name: str) -> float | None:
     total = point['sums'].get(name)
     return None if total is None else total[0] / total[1]

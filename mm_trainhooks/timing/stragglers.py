@@ -12,6 +12,7 @@ from . import phases
 _OWN_WORK = (('data', 'to_device', 'hooks', 'optimizer'), ('forward', 'backward'), ('step',))
 _LEAST_SHARE = 0.15
 _LEAST_SECONDS = 0.002
+_LEAST_DELAY = 0.3  # seconds in all; over a few short steps, one log line would make a straggler
 
 
 class Straggler(NamedTuple):
@@ -41,8 +42,8 @@ def without_waits_for_rank_0(means: Mapping[int, Mapping[str, float]]
     return levelled
 
 
-def find(means: Mapping[int, Mapping[str, float]]) -> Straggler | None:
-    """`means` has each rank's seconds a step in each phase."""
+def find(means: Mapping[int, Mapping[str, float]], steps: int) -> Straggler | None:
+    """`means` has each rank's seconds a step in each phase, over that many `steps`."""
     if len(means) < 2:
         return None
     step = statistics.median(sum(each.values()) for each in means.values())
@@ -54,6 +55,7 @@ def find(means: Mapping[int, Mapping[str, float]]) -> Straggler | None:
             suspects.append(Straggler(rank, phase, seconds,
                                       statistics.median(time for time, _ in others)))
         worst = max(suspects, key=lambda suspect: suspect.seconds - suspect.usual)
-        if worst.seconds - worst.usual >= max(_LEAST_SHARE * step, _LEAST_SECONDS):
+        if worst.seconds - worst.usual >= max(_LEAST_SHARE * step, _LEAST_SECONDS,
+                                              _LEAST_DELAY / steps):
             return worst
     return None

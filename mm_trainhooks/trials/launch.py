@@ -11,7 +11,7 @@ from typing import IO, Any, Sequence
 from .. import launching
 from ..base import files
 from ..base.arguments import UsageError
-from . import stand_in
+from . import trial_config
 from .trial import Plan
 
 _PACKAGE_HOME = Path(__file__).absolute().parents[2]
@@ -32,7 +32,7 @@ def config_named_by(command: Sequence[str]) -> Path:
 
 
 class TrainingCommand:
-    """Without the words that name a work dir or resume, and with a slot for the config."""
+    """The user's command, without its work dir and resume, and with a slot for the config."""
 
     def __init__(self, config: Path, words: Sequence[str], cfg_options: Sequence[str]) -> None:
         self.config = config.absolute()
@@ -55,11 +55,11 @@ class TrainingCommand:
             word = rest.pop(0)
             flag, equals, value = word.partition('=')
             if flag in _OPTION_FLAGS:
-                # The stand-in applies them, before it redirects the folders that they may name.
+                # The trial config applies them, before it redirects the folders that they may name.
                 self.cfg_options += [value] if equals else []
                 while rest and '=' in rest[0] and not rest[0].startswith('-'):
                     self.cfg_options.append(rest.pop(0))
-            elif stand_in.is_work_dir_flag(flag) or flag in _RESUME_FLAGS:
+            elif trial_config.is_work_dir_flag(flag) or flag in _RESUME_FLAGS:
                 if not equals and rest and not rest[0].startswith('-') and (
                         not self._is_config(rest[0])):
                     value = rest.pop(0)
@@ -82,7 +82,7 @@ class TrainingCommand:
                     self.real_work_dirs, details)
         plan.write()
         plan.outcome_path.unlink(missing_ok=True)
-        config = str(stand_in.write(plan))
+        config = str(trial_config.write(plan))
         words = [config if word is None else word for word in self._words]
         with open(log_path(folder), 'ab') as log:
             try:

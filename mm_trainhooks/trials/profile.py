@@ -4,7 +4,7 @@ from __future__ import annotations
 from ..run.probe import StepProbe
 from ..run.protocol import Run
 from ..timing.clock import PhaseClock
-from ..timing.profiler.step_session import SURVEY_PROFILED_STEPS, survey, timed_steps
+from ..timing.profiler.step_session import SURVEY_PROFILED_STEPS, snapshot, timed_steps
 from ..timing.recorder import Recorder
 from .trial import Trial
 
@@ -14,7 +14,7 @@ _WARMUP_STEPS = 3
 _STEPS_FOR_A_QUEUED_BATCH = 7
 
 
-class Surveyor(Trial):
+class ProfileTrial(Trial):
     def on_setup(self, run: Run) -> None:
         super().on_setup(run)
         queued = run.loader.num_workers * (run.loader.prefetch_factor or 0)
@@ -23,7 +23,7 @@ class Surveyor(Trial):
         run.shared(StepProbe).calls_hook_points |= self.facts['probed']
         run.shared(PhaseClock).warmup = warmup
         run.shared(Recorder)
-        self._session = survey(run, warmup)
+        self._session = snapshot(run, warmup)
 
     def on_ready(self, run: Run) -> None:
         self.report(run, started=True)

@@ -15,7 +15,7 @@ from ..stopping import clusters
 
 @dataclass
 class Plan:
-    """From the command to its launch. Both are of one version, so the file has no format number."""
+    """What the command tells its launch. Both have one version, so it needs no format number."""
 
     folder: str
     task: str  # 'verify', 'replay' or 'profile'
@@ -88,6 +88,6 @@ class Trial(Listener):
             files.write_json(self.plan.outcome_path, outcome)
 
     def leave(self, run: Run) -> NoReturn:
-        """With no closing hook and no checkpoint. Every rank enters."""
+        """Exits with no closing hook and no checkpoint. Every rank must call."""
         run.ranks.all_gather(None)  # torchrun ends all ranks once one of them exits
         raise Suspended(0)

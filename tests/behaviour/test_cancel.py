@@ -24,6 +24,7 @@ def test_cancel_ends_properly_after_that_iteration(tmp_path, loop, options):
     assert not (job.work_dir / 'epoch_2.pth').exists()
 
 
+@pytest.mark.long
 def test_a_cancelled_run_stays_cancelled_until_it_is_named(tmp_path, loop):
     job = Job(tmp_path, loop=loop, ema=True)
     job.launch(at={17: 'cancel'})

@@ -20,6 +20,7 @@ def test_an_unchanged_config_draws_no_comment(tmp_path):
     assert 'has changed' not in stopped(tmp_path).launch().log
 
 
+@pytest.mark.long
 def test_an_extended_schedule_continues_with_both_rates_shown(tmp_path, loop):
     job = Job(tmp_path, loop=loop)
     job.launch()

@@ -96,7 +96,7 @@ def status(job, capsys):
 def start_slowly(job):
     before = len(job.steps)
     launch = job.start(at=dict.fromkeys(range(1000), lambda runner: time.sleep(0.05)))
-    wait_for(lambda: len(job.steps) > before)
+    wait_for(lambda: len(job.steps) > before + 1)  # the first step says nothing about the pace
     return launch
 
 

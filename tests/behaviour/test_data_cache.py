@@ -1,7 +1,7 @@
 """DataCacheOperator, seen from the dataset: which files it opens, and which bytes it gets."""
 import importlib.util
 import os
-import time
+import threading
 
 import pytest
 
@@ -185,8 +185,16 @@ def test_a_killed_job_leaves_no_memory_behind(tmp_path, root):
 
 def test_progress_is_shown(tmp_path, root):
     def slow_storage():
-        data_cache._PROGRESS_SECONDS = 0.02
-        cache_filler._let_timestamp_age = lambda status: time.sleep(0.1)
+        reported, describe = threading.Event(), data_cache._describe
+
+        def describe_and_let_go(filler, done):
+            listed, line = filler.listed, describe(filler, done)
+            if listed:
+                reported.set()
+            return line
+
+        data_cache._PROGRESS_SECONDS, data_cache._describe = 0.02, describe_and_let_go
+        cache_filler._let_timestamp_age = lambda status: reported.wait(30)
 
     log = cached(tmp_path, root, epochs=1).launch(before=slow_storage).log
     assert 'DataCacheOperator: 0 of 48 files' in log and 'is ready after' in log

@@ -121,7 +121,7 @@ def test_a_failed_write_is_reported_and_leaves_older_checkpoints_alone(tmp_path)
     job = Job(tmp_path, hooks=OFTEN, validate=False, stock_checkpoints=None)
     job.launch(at={10: 'SIGTERM'}, expect=75)
     log = job.launch(at={11: limit_checkpoint_size(1 << 20), 23: 'SIGTERM'}, expect=1).log
-    assert f'iteration 15 (epoch 1, batch 3) was not saved: [Errno {errno.EFBIG}]' in log
+    assert f'iteration 15 (epoch 2, batch 3) was not saved: [Errno {errno.EFBIG}]' in log
     assert len(job.steps) == 23
     assert job.status['state'] == 'failed'
     assert numbers(job) == [5, 10]
@@ -184,6 +184,7 @@ def test_without_symlinks(tmp_path):
     job.assert_same_as_uninterrupted()
 
 
+@pytest.mark.long
 def test_a_second_live_job_is_refused_and_a_dead_one_never_blocks(tmp_path):
     job = Job(tmp_path, workers=1, persistent=True)
     first = job.start(at={14: lambda runner: threading.Event().wait(60)})

@@ -48,6 +48,7 @@ def test_stop_during_validation_redoes_it(tmp_path, loop):
             == [path.name for path in job.uninterrupted().work_dir.glob('best_*')])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('persistent', [False, True])
 def test_workers(tmp_path, loop, persistent):
     job = Job(tmp_path, loop=loop, workers=2, persistent=persistent)
@@ -76,6 +77,7 @@ def test_worker_count_may_change(tmp_path, loop):
     job.assert_same_as_uninterrupted()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('sampler',
                          ['grouping', 'Remembering', 'Saving', 'DrawingLazily', 'SlicingSamples'])
 def test_samplers(tmp_path, loop, sampler):
@@ -123,6 +125,7 @@ def test_no_skipped_sample_is_loaded(tmp_path, loop):
             == [index for step in job.steps for index in step['indices']])
 
 
+@pytest.mark.long
 def test_kill_falls_back_on_the_last_periodic_save(tmp_path, loop):
     job = Job(tmp_path, loop=loop, ema=True, hooks=[dict(type='AutoResumeHook', save_every=5)])
     job.launch(at={22: 'SIGKILL'}, expect=-9)
@@ -131,6 +134,7 @@ def test_kill_falls_back_on_the_last_periodic_save(tmp_path, loop):
     assert 36 < len(job.steps) <= 36 + 7
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('case', range(8))
 def test_random_options_and_stops(tmp_path, case):
     draw = random.Random(case)

@@ -19,7 +19,7 @@ def test_the_first_cause_comes_with_its_rank_and_samples(tmp_path):
     job = Job(tmp_path, ranks=3, samples=144)
     log = job.launch(at={5: 'raise'}, on_rank=1, expect=1).log
     indices = ', '.join(map(str, job.events('step', 1)[-1]['indices']))
-    cause = ('MemoryError: planted failure (on rank 1, in the step after iteration 4, '
+    cause = ('MemoryError: planted failure (on rank 1, in iteration 5, '
              f'samples: dataset indices {indices})')
     assert (job.status['state'], job.status['reason']) == ('failed', cause)
     assert f'The first cause: {cause}' in log

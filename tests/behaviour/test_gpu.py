@@ -11,8 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from harness import STACK, Job, faults, on_gpu, toy
-from harness.jobs import wait_for
+from harness import STACK, Job, actions, faults, on_gpu, toy
 from harness.on_gpu import SHORT, assert_same, resumes_exactly
 from mm_trainhooks.checkpoints.snapshot import Snapshotter
 from mm_trainhooks.data.device_copy import CudaCopier
@@ -24,6 +23,7 @@ RESUME, PREFETCH, CHECKER, TIMER = (dict(type=name) for name in (
     'AutoResumeHook', 'PrefetchHook', 'GradChecker', 'IterationTimer'))
 
 
+@pytest.mark.long
 def test_resume_with_amp_and_ema(tmp_path, gpu, loop):
     job = Job(tmp_path, device=gpu, loop=loop, epochs=2, ema=True, config=on_gpu.AMP,
               before=on_gpu.deterministic)
@@ -32,12 +32,8 @@ def test_resume_with_amp_and_ema(tmp_path, gpu, loop):
 
 
 def test_a_kill_falls_back_on_a_save_that_was_copied_in_the_background(tmp_path, gpu):
-    def kill(runner):
-        wait_for(lambda: job.checkpoints)
-        os.kill(os.getpid(), signal.SIGKILL)
-
     job = Job(tmp_path, device=gpu, hooks=[{**RESUME, 'save_every': 5}], **SHORT)
-    job.launch(at={8: kill}, expect=-signal.SIGKILL)
+    job.launch(at={8: actions.kill_once_saved}, expect=-signal.SIGKILL)
     job.launch()
     assert job.iterations == [*range(8), *range(5, 12)]
     assert_same(job, repeats=True)
@@ -52,10 +48,41 @@ def test_the_models_device_is_seeded_though_another_is_current(tmp_path):
 def test_a_debug_file_keeps_the_generator_of_the_models_device():
     device = torch.device('gpu', 1)
     ones = torch.ones(64, device=device)
-    reseed('a step', cuda=True)
+    reseed('a step', device)
     states = generator_states(device)
     drawn = torch.rand_like(ones).tolist()
     assert torch.rand_like(ones).tolist() != drawn
+    restore_generators(states, device)
+    assert torch.rand_like(ones).tolist() == drawn
+
+
+def of_another_maker(*functions):
+    """A stand-in for an NPU, an MLU or a MUSA card: as with these, `torch.cuda` does not serve it,
+    and `torch.NAME` has its generator."""
+    def before():
+        from harness import simulated_gpu
+
+        simulated_gpu.devices.ACCELERATOR_TYPES.remove('gpu')
+        for name in ('manual_seed', 'manual_seed_all', 'get_rng_state', 'set_rng_state'):
+            setattr(type(torch.gpu), name, staticmethod(getattr(torch.cuda, name))
+                    if name in functions else None)
+            setattr(torch.cuda, name, lambda *args: None)
+        torch.manual_seed = torch.default_generator.manual_seed
+    return before
+
+
+@pytest.mark.simulated
+def test_another_makers_device_is_seeded_through_its_own_module(tmp_path):
+    whole = of_another_maker('manual_seed_all', 'get_rng_state', 'set_rng_state')
+    job = Job(tmp_path, device='gpu', **{**SHORT, 'before': whole})
+    resumes_exactly(job, 5)
+    log = Job(tmp_path / 'bare', device='gpu', **SHORT).launch(before=of_another_maker()).log
+    assert 'Not bit-exact: torch.gpu has no manual_seed' in log and 'cannot be saved' in log
+
+    whole()
+    device = torch.device('gpu', 1)
+    ones, states = torch.ones(64, device=device), generator_states(device)
+    drawn = torch.rand_like(ones).tolist()
     restore_generators(states, device)
     assert torch.rand_like(ones).tolist() == drawn
 
@@ -151,6 +178,7 @@ def test_the_timer_records_the_device_and_its_phases(tmp_path, gpu):
     assert all(means[phase] > 0 for phase in ('data', 'forward', 'backward', 'optimizer'))
 
 
+@pytest.mark.long
 @pytest.mark.simulated
 @pytest.mark.parametrize('config', [{}, on_gpu.AMP], ids=['fp32', 'amp'])
 def test_the_waits_for_the_device_that_hooks_add_to_a_step(tmp_path, config):

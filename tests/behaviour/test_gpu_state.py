@@ -30,6 +30,7 @@ def test_state_follows_the_model_to_another_device(tmp_path, other):
         assert_same(job)
 
 
+@pytest.mark.long
 @pytest.mark.simulated
 def test_each_rank_gets_its_own_state_back_on_its_own_device(tmp_path):
     job = Job(tmp_path, device='gpu:{rank}', ranks=2, samples=96,

@@ -105,7 +105,7 @@ def test_dead_branch_is_named_before_ddp_raises(tmp_path):
 def test_branch_skipped_on_one_rank_is_named_before_ddp_hangs(tmp_path):
     job = checked(tmp_path, 'SkippedBranch', ranks=2)
     (message,) = said(job.launch(expect=1, env=at(5)))
-    assert 'after iteration 4 ' in message
+    assert ' iteration 5 ' in message
     assert 'on rank 1 these parameters got no gradient: net.aux (all 4 parameters).' in message
     assert 'Earlier steps reached them, so set find_unused_parameters=True' in message
 
@@ -139,7 +139,7 @@ def test_nan_born_in_forward_then_rerun_resumes_from_finite_weights(tmp_path, lo
     job = checked(tmp_path, 'LogOfNegative', others=[dict(RESUME, save_every=4)], loop=loop)
     log = job.launch(expect=1, env=at(7)).log
     indices = ', '.join(map(str, job.uninterrupted().steps[6]['indices']))
-    assert 'The loss is not finite in the step after iteration 6 ' in log
+    assert 'The loss is not finite in iteration 7 ' in log
     assert f'Loss terms: loss_depth[1] = nan\n  Samples: dataset indices {indices}\n' in log
     assert job.status['state'] == 'failed'
     job.launch()
@@ -162,7 +162,7 @@ def test_nan_born_in_backward_leaves_a_debug_file_with_no_other_hook(tmp_path, d
 
 def test_overflow_in_one_layer_is_caught_in_its_own_step_of_an_accumulation(tmp_path):
     log = checked(tmp_path, 'Overflow', accumulate=4).launch(expect=1, env=at(6)).log
-    assert 'The gradient is not finite in the step after iteration 5 ' in log
+    assert 'The gradient is not finite in iteration 6 ' in log
     assert 'Gradients: net.head.bias\n' in log
 
 
@@ -179,7 +179,7 @@ def test_sample_that_raises(tmp_path):
 
 def test_all_ranks_stop_and_blame_the_one_with_the_bad_loss(tmp_path):
     messages = said(checked(tmp_path, 'BadInput', ranks=2).launch(expect=1, env=at(3)))
-    assert messages == ['The loss is not finite in the step after iteration 2 (epoch 0, batch 2), '
+    assert messages == ['The loss is not finite in iteration 3 (epoch 1, batch 3), '
                         'on rank 1.'] * 2
 
 
@@ -195,8 +195,7 @@ def test_skip_drops_that_update_on_all_ranks(tmp_path, net, options, unchanged):
     launch, steps = train_and_find_idle_steps(job, env=at(5))
     assert steps == unchanged
     (message,) = said(launch)
-    assert message.startswith('skips this update. The loss is not finite in the step after '
-                              'iteration 4 ')
+    assert message.startswith('skips this update. The loss is not finite in iteration 5 ')
 
 
 @pytest.mark.parametrize('accumulate', [1, 2])

@@ -52,6 +52,7 @@ def test_ranks_that_are_equally_slow_have_no_straggler(tmp_path):
     assert verdict(job).culprit == 'backward'
 
 
+@pytest.mark.long
 def test_waiting_for_rank_0_to_save_is_no_part_of_a_step(tmp_path):
     def slow_storage():
         save = torch.save
@@ -70,6 +71,7 @@ def test_a_launch_that_times_no_step_leaves_the_verdict_alone(tmp_path):
     assert len(History(job.work_dir).launches) == 2 and verdict(job).culprit == 'rank 1'
 
 
+@pytest.mark.long
 def test_the_sleep_between_passes_is_not_blamed_on_the_workers(tmp_path):
     def sleep_as_the_stock_runner_does():
         if STACK == 'legacy':
@@ -122,6 +124,7 @@ def test_the_advice_names_this_stacks_config_key(tmp_path, capsys):
     assert first in (job.work_dir / 'report.html').read_text(encoding='utf-8')
 
 
+@pytest.mark.long
 def test_warm_up_and_validation_are_not_part_of_a_step(tmp_path, loop):
     def nap(runner):
         time.sleep(0.7)

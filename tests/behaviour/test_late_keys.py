@@ -62,6 +62,26 @@ def test_a_stock_file_with_a_late_key_resumes(tmp_path):
     assert job.iterations[15:] == list(range(12, 24))
 
 
+def test_buffers_that_are_not_persistent_do_not_make_a_stock_file_another_models(tmp_path):
+    job = job_with(tmp_path, 'TransientBuffers', validate=False)
+    job.launch(at={15: 'SIGKILL'}, expect=-9)
+    for path in job.checkpoints:  # as if the kill had come before ours was written
+        path.unlink()
+    log = job.launch().log
+    assert 'epoch_1.pth' in log and 'has not brought back' not in log
+    job.assert_same_as_uninterrupted(repeats=True)
+
+
+def test_a_strict_loader_passes_over_buffers_that_are_not_persistent(tmp_path):
+    options = dict(net='harness.stateful.Everything', epochs=1)
+    source = Job(tmp_path / 'source', hooks=[], **options)
+    source.launch()
+    job = Job(tmp_path, hooks=[dict(type='CheckpointLoader', strict=True)], **options,
+              load_from=str(source.work_dir / 'epoch_1.pth'))
+    log = job.launch().log
+    assert 'CheckpointLoader loads' in log and 'net.drift' not in log
+
+
 def test_a_key_that_the_model_was_built_with_is_still_refused(tmp_path):
     job = job_with(tmp_path, 'LosesABuffer')
     job.launch(at={5: 'SIGTERM'}, expect=75)

@@ -8,7 +8,7 @@ import pytest
 
 from harness import Job
 from harness.jobs import wait_for
-from mm_trainhooks.checkpoints import lock
+from mm_trainhooks.checkpoints import lock, store
 from mm_trainhooks.cli.work_dir import read_status
 from mm_trainhooks.resume.locks import Locks
 
@@ -26,9 +26,10 @@ def waiting(tmp_path):
         wait_for((tmp_path / 'go').exists, 120)
         wait_for(lambda: runner.call_hook.__self__.shared(Locks).held[0].lost)
 
-    def start(before):
+    def start(before, ready=lambda: job.checkpoints, **options):
+        vars(job.options).update(options)
         launches.append(job.start(at={15: wait}, before=before))
-        wait_for(lambda: len(job.steps) == 15 and job.checkpoints)
+        wait_for(lambda: len(job.steps) == 15 and ready())
         return job, launches[0]
 
     yield start
@@ -64,6 +65,39 @@ def test_a_silent_nodes_lock_is_broken_and_that_job_writes_no_more(waiting):
     assert read_status(job.work_dir)['state'] == 'finished'
 
 
+@pytest.mark.parametrize('written', [False, True])
+def test_a_save_that_was_under_way_spoils_nothing_of_the_job_that_took_over(waiting, tmp_path,
+                                                                            written):
+    def with_a_save_that_stalls():
+        on_another_node()
+        write = store.Owner.write
+
+        def stalling(owner, checkpoint, path):
+            if written:
+                write(owner, checkpoint, path)
+            (tmp_path / 'stalls').touch()
+            wait_for((tmp_path / 'go').exists, 120)
+            if not written:
+                write(owner, checkpoint, path)
+
+        store.Owner.write = stalling
+
+    def files():
+        return {path.name: path.read_bytes()
+                for path in (*job.work_dir.glob('*.pth'), *job.work_dir.glob('last_checkpoint'))}
+
+    job, first = waiting(with_a_save_that_stalls, (tmp_path / 'stalls').exists, validate=False,
+                         stock_checkpoints=None, hooks=[dict(type='AutoResumeHook', save_every=10)])
+    freeze_and_age(job, first)
+    job.launch()
+    before = files()
+    (tmp_path / 'go').touch()
+    os.kill(first.pids[0], signal.SIGCONT)
+    assert 'Another job has taken over' in first.wait(1).log
+    assert files() == before
+
+
+@pytest.mark.long
 def test_a_relaunch_waits_out_a_node_that_has_only_just_died(waiting):
     job, first = waiting(on_another_node)
     freeze_and_age(job, first)

@@ -4,9 +4,11 @@ import os
 import random
 import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch.utils.tensorboard  # noqa: F401 - once, and not in each job
+from tensorboard.summary.writer import event_file_writer
 
 from harness import STACK, Job, toy, troubles
 from harness.curves import json_logs, json_path, logging_to, rows, tensorboard_runs
@@ -63,6 +65,7 @@ def test_twenty_random_kills_and_stops_leave_the_curves_of_one_launch(tmp_path, 
     assert len(rows(json_path(job.work_dir))) == 72 // 3 + 6 + (STACK == 'legacy')
 
 
+@pytest.mark.long
 def test_a_kill_before_any_checkpoint_a_torn_row_and_lost_checkpoints(tmp_path):
     job = job_in(tmp_path, keep=9, stock_checkpoints=None)
     job.launch(at={5: 'SIGKILL'}, expect=KILLED)
@@ -78,6 +81,7 @@ def test_a_kill_before_any_checkpoint_a_torn_row_and_lost_checkpoints(tmp_path):
     assert len(json_logs(job.work_dir)) == len(tensorboard_runs(job.work_dir)) == 1
 
 
+@pytest.mark.long
 def test_a_rollback_leaves_the_curves_of_one_launch_with_its_ledger(tmp_path):
     job = troubles.troubled(tmp_path, dict(nan=range(14, 26)), config=logging_to(tensorboard={}))
     troubles.finish(job)
@@ -104,6 +108,7 @@ def test_with_a_row_for_each_iteration_and_a_validation_workflow(tmp_path):
     assert_whole(job)
 
 
+@pytest.mark.long
 def test_two_ranks(tmp_path):
     job = job_in(tmp_path, ranks=2, epochs=2, samples=96)
     job.launch(at={13: 'SIGTERM'}, expect=75)
@@ -118,6 +123,7 @@ def test_a_stock_checkpoint_is_as_good_a_place_to_go_back_to(tmp_path, loop):
     assert_whole(job, 'run_2', SECOND_EVENTS, straight=job)
 
 
+@pytest.mark.long
 def test_a_new_line_gets_a_new_record_with_its_history(tmp_path):
     job = job_in(tmp_path, keep=9)
     job.launch(at={22: 'SIGTERM'}, expect=75)
@@ -182,11 +188,51 @@ def earlier(launch):
     return before
 
 
+def test_curves_stay_in_order_on_nodes_whose_clocks_are_behind(tmp_path):
+    job = job_in(tmp_path, epochs=2)
+    job.launch(before=earlier(3), at={6: 'SIGTERM'}, expect=75)
+    job.launch(before=earlier(2), at={19: 'SIGKILL'}, expect=KILLED)
+    job.launch(before=earlier(1))
+    assert_whole(job)
+
+
+def in_one_second_on(node):
+    def before():
+        event_file_writer.time = SimpleNamespace(time=lambda: 1_700_000_000)
+        event_file_writer.socket = SimpleNamespace(gethostname=lambda: node)
+
+    return before
+
+
+def test_curves_stay_in_order_when_launches_begin_in_the_same_second(tmp_path):
+    job = job_in(tmp_path, epochs=1)
+    job.launch(before=in_one_second_on('b'), at={6: 'SIGTERM'}, expect=75)
+    job.launch(before=in_one_second_on('a'))
+    assert_whole(job)
+
+
+def test_what_a_script_logs_after_training_comes_last(tmp_path):
+    def drive(runner, train):
+        train()
+        writer = (runner.visualizer.get_backend('TensorboardVisBackend').experiment
+                  if STACK == 'engine' else
+                  next(hook.writer for hook in runner.hooks if hasattr(hook, 'writer')))
+        for step in (100, 101):
+            writer.close()
+            writer.add_scalar('loss' if STACK == 'engine' else 'train/loss', 0, step)
+        writer.close()
+
+    job = job_in(tmp_path, epochs=1, drive=drive)
+    job.launch(before=in_one_second_on('a'))
+    curve = tensorboard_runs(job.work_dir)[EVENTS]['loss' if STACK == 'engine' else 'train/loss']
+    assert [step for step, _ in curve] == [4, 8, 12, 100, 101]
+
+
 def as_the_first_release(launch):
     def before():
-        from mm_trainhooks.logs.keeper import LogKeeper
+        from mm_trainhooks.logs.resumer import LogResumer
 
-        LogKeeper.choose = lambda *args: None
+        LogResumer.choose = lambda *args: None
         earlier(launch)()
 
     return before
@@ -342,6 +388,7 @@ def test_logs_outside_a_lost_work_dir_go_on(tmp_path):
     assert STACK == 'legacy' or len(losses(kept_json(job))) == 6
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('loop, interval, ranks',
                          [('iter', 4, 1), ('epoch', 1, 1), ('epoch', 4, 2)])
 def test_a_death_between_a_stock_checkpoint_and_the_loggers_loses_no_row(

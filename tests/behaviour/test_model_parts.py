@@ -25,6 +25,7 @@ def rows(job):
     return {row['name']: row for row in History(job.work_dir).parts}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('delay, checkpoint, ranks, name, passes', [
     ('backbone', '', 1, 'net.backbone', {'forward'}),
     ('neck backward', '', 1, 'net.neck', {'backward'}),
@@ -53,12 +54,14 @@ def test_a_part_whose_output_lies_in_an_object_keeps_its_backward_time(tmp_path,
     assert rows(job)[f'net.{part}']['backward'] >= delays.SECONDS
 
 
+@pytest.mark.long
 def test_a_cheap_assigner_that_is_a_module_is_shown(tmp_path):
     job = detector(tmp_path, net='ManyParts')
     job.launch()
     assert rows(job)['net.head.loss().matcher']['kind'] == 'ModuleAssigner'
 
 
+@pytest.mark.long
 def test_on_a_device_parts_are_timed_by_its_events(tmp_path, gpu):
     job = detector(tmp_path, 'neck backward', device=gpu)
     job.launch()
@@ -67,6 +70,7 @@ def test_on_a_device_parts_are_timed_by_its_events(tmp_path, gpu):
     assert gpu != 'cuda' or neck['memory'] > 0
 
 
+@pytest.mark.long
 def test_memory_is_what_forward_keeps_so_checkpointing_shows(tmp_path, capsys):
     kept = {}
     for checkpoint in ('', 'reentrant'):
@@ -117,6 +121,7 @@ def test_mixed_precision_is_not_advised_to_a_model_that_has_it(tmp_path):
         assert (key in findings(History(job.work_dir))[0].advice) == (drive is None)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('workers', [0, 1])
 def test_the_transform_behind_rare_slow_samples_is_named(tmp_path, workers):
     """With a worker, the first 64 samples that are timed may well hold no slow one."""

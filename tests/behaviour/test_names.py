@@ -54,7 +54,8 @@ def test_every_name_of_the_contract_is_importable():
         'InfiniteSkipIterationSampler', 'SkipIterationBatchSampler', 'EpochRunnerWithCancel',
         'GradChecker', 'IterBasedRunnerWithCancel', 'CheckpointLoader', 'HangWatchdogHook',
         'IterationTimer', 'PrefetchHook', 'InformationWriter', 'RuntimeProfiler',
-        'RuntimeProfilerV2', 'DataCacheOperator', 'ShareAnnotationsHook', 'RecoveryHook'}
+        'RuntimeProfilerV2', 'DataCacheOperator', 'ShareAnnotationsHook', 'RecoveryHook',
+        'SafeValidationHook', 'SanityCheckHook', 'RecommendedHooks'}
     loops = {'EpochBasedTrainLoopWithCancel', 'IterBasedTrainLoopWithCancel'}
     assert set(mm_trainhooks.__all__) == (names | loops if stacks.has_engine() else names)
     if stacks.has_legacy():

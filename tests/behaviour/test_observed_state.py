@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from harness import STACK, Job, stateful  # noqa: F401 - registers the hooks
+from mm_trainhooks.resume.observed import carrier
 
 RESUME = dict(type='AutoResumeHook')
 
@@ -18,6 +19,7 @@ def stop_and_finish(job, *stops):
     return [*logs, job.launch().log]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('net', ['Streaming', 'Banked'])
 def test_temporal_models_on_two_ranks_with_a_stop_at_a_validation(tmp_path, loop, net):
     job = job_with(tmp_path, net, loop=loop, ranks=2, samples=96)
@@ -28,6 +30,7 @@ def test_a_stop_right_after_a_validation_keeps_the_flag_with_the_memory(tmp_path
     job_with(tmp_path, 'Streaming', loop=loop).assert_exact_over(('val', 12, 2), 13)
 
 
+@pytest.mark.long
 def test_the_pass_that_settles_three_ranks_leaves_no_trace_in_a_memory(tmp_path):
     job_with(tmp_path, 'Banked', ranks=3, samples=144, epochs=1).assert_exact_over(5)
 
@@ -87,17 +90,22 @@ def test_a_flag_comes_back_with_what_it_did_to_the_dataset(tmp_path, loop):
              dataset='harness.stateful.Piped').assert_exact_over(5)
 
 
+def hoarding_job(tmp_path, resume=RESUME):
+    """The real limit of 256 MiB takes seconds to exceed."""
+    return job_with(tmp_path, 'Hoarding', resume=resume, epochs=1,
+                    before=lambda: setattr(carrier, '_SPARE_BYTES', 2**20))
+
+
 def test_what_is_too_large_is_named_at_the_first_save(tmp_path):
-    job = job_with(tmp_path, 'Hoarding', epochs=1)
-    assert 'Not bit-exact: Linear.activation take 512 MiB, beyond the limit of 256 MiB' in (
-        job.launch().log)
+    job = hoarding_job(tmp_path)
+    assert 'Not bit-exact: Linear.activation take 2 MiB, beyond the limit of 1' in job.launch().log
     assert job.checkpoints[-1].stat().st_size < 2**20
 
 
 @pytest.mark.parametrize('forget', [('Linear.activation',), 'linear'])
 def test_what_is_forgotten_is_neither_saved_nor_named(tmp_path, forget):
-    log = job_with(tmp_path, 'Hoarding', resume={**RESUME, 'forget': forget}, epochs=1).launch().log
-    assert 'Not bit-exact' not in log and 'also carry 512' not in log
+    log = hoarding_job(tmp_path, {**RESUME, 'forget': forget}).launch().log
+    assert 'Not bit-exact' not in log and 'Linear.activation' not in log.partition('Starting at')[2]
 
 
 def test_carry_false_saves_no_attribute(tmp_path):

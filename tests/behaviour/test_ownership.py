@@ -139,6 +139,7 @@ def test_a_second_stage_in_the_same_work_dir_keeps_the_file_that_it_starts_from(
     assert final.read_bytes() == data
 
 
+@pytest.mark.long
 def test_going_back_twice_with_edits_loses_no_file_and_mixes_no_rates(tmp_path):
     job = Job(tmp_path, hooks=[RESUME, SAVER], config=stock_hook(max_keep_ckpts=3))
     job.launch()
@@ -154,6 +155,7 @@ def test_going_back_twice_with_edits_loses_no_file_and_mixes_no_rates(tmp_path):
     assert before.keys() <= contents(job.work_dir).keys() and start.exists()
 
 
+@pytest.mark.long
 def test_a_new_seed_on_a_branch_is_used_and_the_epoch_sees_each_sample_once(tmp_path):
     job = Job(tmp_path, epochs=2, validate=False)
     job.launch(at={5: 'SIGTERM'}, expect=75)
@@ -274,6 +276,7 @@ def note_start(runner, train):
     train()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('seed', range(int(os.environ.get('WEEKS', 3))))
 def test_a_week_of_two_experiments(tmp_path, seed):
     draw = random.Random(seed)

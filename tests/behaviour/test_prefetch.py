@@ -27,6 +27,7 @@ def test_resume_stays_exact(tmp_path, loop, workers, persistent):
     job.assert_same_as_uninterrupted(hooks=[RESUME], workers=0, persistent=False)
 
 
+@pytest.mark.long
 def test_two_ranks_with_a_sampler_that_ends(tmp_path):
     job = Job(tmp_path, loop='iter', sampler='finite', epochs=1, ranks=2, samples=40, workers=1,
               hooks=[RESUME, {**PREFETCH, 'depth': 7}])

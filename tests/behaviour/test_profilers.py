@@ -92,6 +92,7 @@ def test_a_train_step_whose_forward_cannot_be_seen_is_profiled_whole(tmp_path):
     assert 'aten::addmm' in names(job.work_dir / 'step_trace.json')
 
 
+@pytest.mark.long
 def test_the_schedule_counts_from_this_launch(tmp_path, loop):
     job = Job(tmp_path, loop=loop, hooks=[RESUME], epochs=2, validate=False)
     job.launch(at={13: 'SIGTERM'}, expect=75)
@@ -110,6 +111,7 @@ def test_the_schedule_counts_from_this_launch(tmp_path, loop):
         assert ('toy.py' in path.read_text(encoding='utf-8')) == HAS_STACKS
 
 
+@pytest.mark.long
 def test_a_trace_leaves_out_validation_and_goes_on_after_it(tmp_path, loop):
     job = Job(tmp_path, loop=loop, epochs=2, stock_checkpoints=None, hooks=[v2(wait=9, active=4)])
     log = job.launch().log
@@ -161,6 +163,7 @@ def test_interrupt_suspends_and_the_run_can_go_on(tmp_path, loop, hook, last):
     job.assert_same_as_uninterrupted()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('ranks', [1, 2])
 def test_interrupt_needs_no_other_hook_and_waits_for_both_profilers(tmp_path, ranks):
     job = Job(tmp_path, ranks=ranks, samples=48 * ranks,
@@ -170,6 +173,7 @@ def test_interrupt_needs_no_other_hook_and_waits_for_both_profilers(tmp_path, ra
     assert (job.work_dir / 'backward_trace.json').exists() and steps_in(traces(job)[6]) == 2
 
 
+@pytest.mark.long
 def test_an_import_while_profiling_leaves_a_sound_trace(tmp_path):
     def run_fresh_code(runner):
         for number in range(50):
@@ -214,6 +218,7 @@ def test_a_delay_in_the_pipeline_is_blamed_on_its_transform(tmp_path, place, nam
     assert ('outside its transforms' if name == REST else f'transform is {name}') in verdict.advice
 
 
+@pytest.mark.long
 def test_timing_the_pipeline_moves_no_file_that_a_worker_reads(tmp_path):
     job = Job(tmp_path, dataset='harness.delays.RecordFile', workers=1, hooks=[RESUME, v2()],
               **ONE_EPOCH)
@@ -257,6 +262,7 @@ def profile_while_held(job, **changes):
         launch.wait()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('ranks, loop', [(1, 'iter'), (2, 'epoch')])
 def test_a_running_job_is_profiled_on_request(tmp_path, capsys, ranks, loop):
     job = Job(tmp_path, ranks=ranks, loop=loop, samples=48 * ranks, workers=1, persistent=True,
@@ -271,6 +277,7 @@ def test_a_running_job_is_profiled_on_request(tmp_path, capsys, ranks, loop):
     assert 'no job is running' in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_request_is_answered_with_the_present_pace(tmp_path, capsys):
     def slow_down(runner):
         os.environ['TOY_DELAY'] = 'loader'

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from harness import STACK, Job, toy
-from harness.actions import signal_the_agent, suspend_the_first_attempt
+from harness.actions import signal_the_agent, stop_by_command, suspend_the_first_attempt
 from harness.jobs import free_port, wait_for
 from harness.troubles import incidents, troubled
 from mm_trainhooks.base import native_threads
@@ -24,6 +24,7 @@ def job_on(ranks, tmp_path, **options):
     return Job(tmp_path, ranks=ranks, samples=48 * ranks, **options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('ranks', [2, 3])
 def test_signals_to_one_rank_to_all_and_during_validation(tmp_path, loop, ranks):
     job = job_on(ranks, tmp_path, loop=loop, ema=True, diff_rank_seed=ranks == 3)
@@ -37,6 +38,7 @@ def test_signals_to_one_rank_to_all_and_during_validation(tmp_path, loop, ranks)
     job.assert_same_as_uninterrupted()
 
 
+@pytest.mark.long
 def test_accumulation_and_no_seed_on_three_ranks(tmp_path):
     job = job_on(3, tmp_path, accumulate=5, seed=None)
     first = job.launch(at={11: 'SIGTERM'}, on_rank=2, expect=75)
@@ -51,6 +53,7 @@ def test_cancel_on_one_rank_ends_all_at_the_same_iteration(tmp_path, loop):
     assert (job.status['state'], job.status['iter']) == ('cancelled', 16)
 
 
+@pytest.mark.long
 def test_zero_redundancy_optimizer(tmp_path):
     def make_optimizer(parameters, **arguments):
         from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -67,6 +70,7 @@ def test_zero_redundancy_optimizer(tmp_path):
     job.assert_same_as_uninterrupted()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('action, code', [('raise', 1), ('SIGKILL', -9)])
 def test_a_dead_rank_leaves_no_hang_and_no_orphan(tmp_path, action, code):
     job = job_on(2, tmp_path, workers=1, persistent=True)
@@ -88,6 +92,7 @@ def indices(job, ranks, keep=lambda step: True):
             for index in step['indices']]
 
 
+@pytest.mark.long
 def test_another_world_size_goes_on_through_the_unseen_samples(tmp_path):
     job = Job(tmp_path, samples=96, validate=False)
     job.launch(ranks=2, at={14: 'SIGTERM'}, expect=75)  # 24 samples into the second epoch
@@ -102,6 +107,7 @@ def test_another_world_size_goes_on_through_the_unseen_samples(tmp_path):
             step[key] for step in alone.steps[24 + 12:]]
 
 
+@pytest.mark.long
 def test_another_world_size_keeps_its_place_in_an_endless_stream(tmp_path):
     job = Job(tmp_path, loop='iter', samples=400, validate=False)
     job.launch(ranks=2, at={16: 'SIGTERM'}, expect=75)
@@ -130,13 +136,16 @@ def torchrun(job, *flags, **changes):
 
 
 @pytest.mark.slow
-def test_torchrun_forwards_sigterm_and_restarts(tmp_path):
+def test_torchrun_forwards_sigterm_and_restarts_all_but_a_stopped_job(tmp_path):
     job = job_on(2, tmp_path)
     _, output = torchrun(job, at={5: signal_the_agent}, on_rank=0)
     assert job.status['state'] == 'suspended', output
-    code, output = torchrun(job, '--max_restarts=1', at={17: suspend_the_first_attempt}, on_rank=1)
-    assert code == 0, output
-    assert job.status['launches'] == 3
+    assert ('has 30s to save once torchrun' in output) != torch.__version__.startswith('1.9.')
+    # Three restarts are the default of torch 1.9.0.
+    code, output = torchrun(job, '--max_restarts=3', on_rank=1,
+                            at={17: suspend_the_first_attempt, 22: stop_by_command})
+    assert code and (job.status['state'], job.status['launches']) == ('suspended', 3), output
+    job.launch()
     job.assert_same_as_uninterrupted()
 
 
@@ -150,6 +159,7 @@ def test_torchrun_restarts_two_ranks_past_a_step(tmp_path):
     assert (job.status['state'], job.status['launches']) == ('finished', 4)
 
 
+@pytest.mark.long
 def test_nothing_is_forked_until_gloos_threads_have_been_seen_at_rest(tmp_path):
     def watch():
         look, looks = native_threads._look, []
@@ -192,6 +202,7 @@ def shut_python_down_afterwards(runner, train):
     ctypes.pythonapi.Py_Exit(code)
 
 
+@pytest.mark.long
 def test_gloos_threads_do_not_turn_an_exit_into_an_abort(tmp_path):
     job = job_on(2, tmp_path, epochs=1, drive=shut_python_down_afterwards)
     for iteration in (2, 5, 8):
@@ -200,6 +211,7 @@ def test_gloos_threads_do_not_turn_an_exit_into_an_abort(tmp_path):
     assert (job.status['state'], job.status['launches']) == ('finished', 4)
 
 
+@pytest.mark.long
 def test_our_group_takes_the_users_timeout_and_else_allows_for_slow_metrics(tmp_path):
     def meet_with_each_timeout():
         rank = dist.get_rank()

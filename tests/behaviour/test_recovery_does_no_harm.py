@@ -44,6 +44,7 @@ class Heavier(troubles.Net):
         return {'loss_cls': super().forward(x, y)['loss_cls'] + 10}
 
 
+@pytest.mark.long
 def test_a_rise_that_a_rollback_meets_again_is_the_datas(tmp_path):
     job = troubled(tmp_path, net='harness.toy.Harder', **LONG)
     logs = finish(job)
@@ -53,6 +54,7 @@ def test_a_rise_that_a_rollback_meets_again_is_the_datas(tmp_path):
     assert_reproduced(job)
 
 
+@pytest.mark.long
 def test_a_loss_that_an_edit_of_the_config_raises_is_no_divergence(tmp_path):
     def drive(runner, train):
         if STACK == 'legacy':  # as its trainers do
@@ -161,6 +163,7 @@ def unmount_for_a_while(runner):
     threading.Timer(2, away.unlink).start()
 
 
+@pytest.mark.long
 def test_one_run_gets_past_spoiled_statistics_and_an_outage_on_rank_1(tmp_path):
     job = Launched(tmp_path, net='harness.toy.Overflowing', dataset='harness.troubles.Samples',
                    drive=troubles.drive, env=plan(overflow=[3], mounted=range(0, 96, 2)), ranks=2,
@@ -188,6 +191,7 @@ def test_a_short_outage_is_waited_for(tmp_path):
     assert incidents(job) == [] and job.result['weights'] == healthy(job)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('save_every', [1, 100])
 def test_a_long_outage_leaves_nothing_to_edit(tmp_path, monkeypatch, save_every):
     monkeypatch.setattr(samples, '_OUTAGE_SECONDS', 0.05)

@@ -30,6 +30,7 @@ def run(folder, faults, *hooks, **options):
     return job, said
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('ranks', [1, 2])
 def test_one_run_gets_past_an_error_a_crash_and_a_kill(tmp_path, ranks):
     job, _ = run(tmp_path, dict(empty_cloud=[4], aborts=[9], killed=[14]), ranks=ranks,
@@ -58,6 +59,7 @@ def index_in(folder, iteration, ranks=1):
     return job.events('step', ranks - 1)[iteration - 1]['indices'][2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('options', [dict(workers=0), dict(workers=2, ranks=2, samples=96)],
                          ids=str)
 def test_one_run_gets_past_a_sample_that_kills_what_loads_it(tmp_path, options):
@@ -90,6 +92,7 @@ def test_a_model_that_calls_exit_has_failed_too(tmp_path):
     assert in_force(job) == [('step', [(4, 4)])]
 
 
+@pytest.mark.long
 def test_giving_up_on_one_rank_is_no_evidence_against_the_step(tmp_path):
     job = troubled(tmp_path, dict(corrupt=[index_in(tmp_path, 4, 2)]), dict(max_samples=0),
                    ranks=2, samples=96, **SHORT)
@@ -135,6 +138,7 @@ def test_a_rank_that_is_killed_twice_at_one_step_skips_nothing(tmp_path):
     assert_nothing_lost(job)
 
 
+@pytest.mark.long
 def test_a_machine_that_stays_broken_ends_the_run_and_costs_no_data(tmp_path):
     job = troubled(tmp_path, **SHORT)
     job.launch(at={3: 'SIGTERM'}, expect=75)

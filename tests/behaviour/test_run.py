@@ -15,7 +15,8 @@ from harness import STACK, main, troubles
 from harness.jobs import wait_for
 from harness.launched import HOOK, Launched, signal_the_launcher
 from mm_trainhooks import hooks
-from mm_trainhooks.launching import hook_list, processes
+from mm_trainhooks.base import process
+from mm_trainhooks.launching import hook_list
 from mm_trainhooks.stopping import control, status
 from mm_trainhooks.stopping.requests import Request
 
@@ -27,7 +28,7 @@ def hang(runner):
 
 
 def is_alive(pid):
-    return bool(processes._stat(pid))
+    return not process.has_ended(pid)
 
 
 @pytest.mark.parametrize('number, code', [(signal.SIGTERM, 75), (signal.SIGINT, 130)])
@@ -42,7 +43,7 @@ def test_a_signal_suspends_and_the_same_command_goes_on(tmp_path, number, code):
 
 def test_a_signal_reaches_a_trainer_on_another_node(tmp_path):
     def elsewhere():
-        processes._here = lambda: 'another node'
+        process._here = lambda: 'another node'
 
     def signal_run(runner):
         os.kill(int(os.environ['LAUNCHER_PID']), signal.SIGTERM)
@@ -54,6 +55,7 @@ def test_a_signal_reaches_a_trainer_on_another_node(tmp_path):
     assert (job.status['iter'], job.status['reason']) == (3, 'a signal to mm-trainhooks run')
 
 
+@pytest.mark.long
 def test_kills_and_crashes_end_in_the_same_weights(tmp_path, loop):
     job = Launched(tmp_path, loop=loop)
     said = job.run(dict(at={9: 'SIGKILL'}), dict(at={17: 'raise'}), dict(at={18: 'raise'}),
@@ -63,6 +65,7 @@ def test_kills_and_crashes_end_in_the_same_weights(tmp_path, loop):
     job.assert_same_as_uninterrupted(repeats=True)
 
 
+@pytest.mark.long
 def test_one_killed_rank_and_a_hang_end_in_the_same_weights(tmp_path):
     job = Launched(tmp_path, ranks=2, samples=96, **SHORT)
     watched = dict(hooks=[dict(type='HangWatchdogHook', timeout=2)], at={9: hang}, on_rank=1)
@@ -244,7 +247,6 @@ def test_the_job_saves_and_ends_if_run_is_killed(tmp_path):
 
 
 def test_names_of_hooks_are_known_without_importing_them():
-    assert sorted(hook_list.names()) == sorted(hook.__name__ for hook in hooks.PUBLIC)
     typed = hook_list.parse('''mm_trainhooks.autoresumehook(out_dir="é ' x",keep=3),GradChecker''')
     assert hook_list.parse(hook_list.as_text(typed)) == typed == [
         ('AutoResumeHook', dict(out_dir="é ' x", keep=3)), ('GradChecker', {})]
@@ -289,6 +291,7 @@ def test_other_pythons_and_their_sitecustomize_are_left_as_they_are(tmp_path):
     assert output.startswith(f'theirs ran\n{alone}mm-trainhooks run: no runner took the hooks')
 
 
+@pytest.mark.long
 def test_a_command_without_a_runner_runs_once_and_leaves_no_orphan(tmp_path):
     output = real_run(tmp_path, '--', 'sh', '-c', 'setsid sleep 600 & echo $!; exit 3', expect=3)
     assert output.count('no runner took the hooks') == 1

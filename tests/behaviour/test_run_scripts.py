@@ -32,6 +32,7 @@ def other_ranks_elsewhere():
         options, folder.with_name('elsewhere') if toy.rank_and_size()[0] else folder)
 
 
+@pytest.mark.long
 def test_ranks_that_each_have_another_work_dir(tmp_path):
     job = Launched(tmp_path, ranks=2, samples=96, **SHORT)
     assert job.run(dict(before=other_ranks_elsewhere, at={3: 'SIGTERM'}), expect=75) == ''
@@ -67,11 +68,16 @@ def test_the_last_line_has_the_cause_of_a_failure_that_no_hook_saw(tmp_path, mon
     assert said.splitlines()[-1].endswith('The cause: FileNotFoundError: no infos.pkl in data/')
 
 
-def test_the_last_line_and_the_status_have_the_cause_of_a_failure_before_any_runner(tmp_path):
+@pytest.mark.parametrize('script, outer', [
+    ('import no_such_plugin', ''),
+    # As MMCV 1.x does with `custom_imports`.
+    ('try: import no_such_plugin\nexcept ImportError: raise ImportError', 'ImportError, after ')])
+def test_the_last_line_and_the_status_have_the_cause_of_a_failure_before_any_runner(
+        tmp_path, script, outer):
     done = subprocess.run(
         [sys.executable, '-m', 'mm_trainhooks', 'run', '--work-dir', 'work', '--', sys.executable,
-         '-c', 'import no_such_plugin'], cwd=tmp_path, text=True, capture_output=True, timeout=120)
-    cause = "ModuleNotFoundError: No module named 'no_such_plugin' (before training began)"
+         '-c', script], cwd=tmp_path, text=True, capture_output=True, timeout=120)
+    cause = f"{outer}ModuleNotFoundError: No module named 'no_such_plugin' (before training began)"
     assert done.returncode == 1 and done.stderr.splitlines()[-1].endswith(cause)
     assert 'Traceback' in done.stderr
     fields = read_status(tmp_path / 'work')
@@ -142,6 +148,7 @@ def hang_on_the_last_rank():
         hang()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('ranks', [1, 2])
 @pytest.mark.parametrize('changes, words', [
     (dict(before=hang_on_the_last_rank), 'no progress for 3s before training began'),
@@ -161,6 +168,7 @@ def download(*args):
             time.sleep(0.05)
 
 
+@pytest.mark.long
 def test_a_long_start_of_one_rank_is_no_hang_of_the_other(tmp_path):
     job = Launched(tmp_path, ranks=2, samples=96, **SHORT)
     assert job.run(dict(drive=in_before_run(download)),

@@ -105,6 +105,7 @@ def test_sessions_are_told_from_scripts(flags, job_id, kind):
         os.close(terminal)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('under_run', ['', 'yes'])
 def test_a_hang_is_requeued_unless_the_run_command_restarts_it(tmp_path, under_run):
     job = Job(tmp_path, env={**with_scontrol(tmp_path), 'MM_TRAINHOOKS_RUN': under_run}, hooks=[

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from harness import Job
 
@@ -18,6 +19,7 @@ def test_order_and_initial_weights_are_those_of_a_run_without_the_plugin(tmp_pat
     assert ours.events('initial')[0] == stock.events('initial')[0]
 
 
+@pytest.mark.long
 def test_exact_false_leaves_training_as_it_is_and_says_so(tmp_path, loop):
     job = Job(tmp_path, loop=loop, hooks=[dict(type='AutoResumeHook', exact=False)], workers=1)
     assert 'exact=False' in job.launch().log

@@ -31,6 +31,7 @@ def test_alone_it_changes_no_batch_and_no_weight(tmp_path, loop, start_method):
     assert last['kinds'] == PACKED and last['one']
 
 
+@pytest.mark.long
 def test_ranks_and_workers_have_one_copy_of_what_is_equal_and_keep_what_is_not(tmp_path):
     job = Job(tmp_path, hooks=[RESUME, SHARE], ranks=2, workers=1,
               **{**SHORT, 'dataset': 'harness.annotated.Sharded'})
@@ -49,6 +50,7 @@ def test_a_datasets_edits_of_its_records_last(tmp_path, workers):
     assert_packed(job)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('start_method', ['fork', pytest.param('spawn', marks=pytest.mark.slow)])
 def test_a_hooks_edits_of_records_reach_the_workers_and_a_resume(tmp_path, start_method):
     relabel = dict(type='Relabel')
@@ -136,7 +138,7 @@ def full_on_one_rank():
 
 @pytest.mark.parametrize('trouble, ranks, message, kinds', [
     (little_room, 1, 'data_bytes does not fit in half', ['PackedList', 'PackedDict', 'ndarray']),
-    (full_on_one_rank, 2, 'shares nothing, for want of', ['list', 'dict', 'ndarray'])])
+    (full_on_one_rank, 2, 'shares nothing, for lack of', ['list', 'dict', 'ndarray'])])
 def test_without_enough_shared_memory_training_goes_on(tmp_path, trouble, ranks, message, kinds):
     job = Job(tmp_path, hooks=[SHARE], ranks=ranks, **SHORT)
     assert message in job.launch(before=trouble).log

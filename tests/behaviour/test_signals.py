@@ -32,10 +32,11 @@ def test_suspension_saves_reports_and_runs_no_closing_hook(tmp_path, name, code)
     assert (meta['iter'], meta['epoch'], meta['inner_iter']) == (17, 1, 5)
     assert meta['mm_trainhooks']['format'] == 3
 
-    assert f'Resuming at iteration 17 (epoch 1, batch 5) from {job.work_dir}' in job.launch().log
+    assert f'Resuming at iteration 17 (epoch 2, batch 5) from {job.work_dir}' in job.launch().log
     assert (job.status['state'], job.status['iter'], job.status['launches']) == ('finished', 36, 2)
 
 
+@pytest.mark.long
 def test_exit_code_out_dir_and_keep(tmp_path):
     out_dir = tmp_path / 'elsewhere'
     job = Job(tmp_path, hooks=[dict(type='AutoResumeHook', exit_code=9, out_dir=str(out_dir),

@@ -154,6 +154,7 @@ def test_model_can_be_copied_and_optimizer_wrapped_meanwhile(tmp_path):
     assert parts(job) == [list(PARTS)] * 12
 
 
+@pytest.mark.long
 @pytest.mark.skipif(STACK != 'engine' or not hasattr(torch, 'compiler'), reason='needs compile')
 def test_compiled_train_step_is_not_compiled_again_and_again(tmp_path):
     def backend(graph, inputs):

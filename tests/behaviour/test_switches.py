@@ -6,6 +6,7 @@ from harness import STACK, Job, adapting, stateful, toy  # noqa: F401 - register
 RESUME = dict(type='AutoResumeHook')
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('what', ['loader', 'pipeline', 'transform', 'group', 'layers'])
 def test_stops_before_in_and_after_the_epoch_of_a_switch(tmp_path, what):
     job = Job(tmp_path, hooks=[RESUME, dict(type='Switch', what=what)],
@@ -15,6 +16,7 @@ def test_stops_before_in_and_after_the_epoch_of_a_switch(tmp_path, what):
     job.assert_same_as_uninterrupted()
 
 
+@pytest.mark.long
 def test_a_replaced_loader_on_two_ranks_after_a_kill(tmp_path):
     job = Job(tmp_path, hooks=[RESUME, dict(type='Switch', what='loader')], ranks=2, samples=96)
     job.launch(at={23: 'SIGKILL'}, expect=-9)
@@ -40,6 +42,7 @@ def test_a_loader_that_is_replaced_inside_an_iteration_trains_on_and_says_so(tmp
     assert [len(step['indices']) for step in job.steps] == [4, 4, *[6] * 5, 4, *[6] * 4]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('rebuilds', [False, True])
 def test_a_resume_spoils_no_file_of_a_hook_whether_it_is_called_again_or_not(tmp_path, rebuilds):
     job = Job(tmp_path, hooks=[RESUME, dict(type='KeepsADiary', rebuilds=rebuilds)],
@@ -59,6 +62,7 @@ def adapted(folder, hook, **options):
                           'stock_checkpoints': None, 'validate': False, **options})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('hook, options', [
     (dict(type='SetsDifficulty'), dict(ranks=2, samples=96)),
     (dict(type='Relabels', how='in place'), {}),

@@ -24,6 +24,7 @@ def test_resumed(tmp_path, loop, hook):
     job.assert_same_as_uninterrupted(hooks=[RESUME])
 
 
+@pytest.mark.long
 def test_all_together_on_two_ranks_with_workers_and_accumulation(tmp_path):
     job = Job(tmp_path, epochs=2, ranks=2, samples=96, workers=1, accumulate=2,
               dataset='harness.delays.Samples', hooks=[*HOOKS, RESUME])

@@ -1,15 +1,13 @@
 """Which of the user's hooks a trial keeps."""
 import pytest
 
-from mm_trainhooks import hooks
-from mm_trainhooks.trials import stand_in
+from mm_trainhooks.trials import trial_config
 from mm_trainhooks.trials.trial import Plan
 
 
 def hooks_of(task, *entries):
     plan = Plan('folder', task, 'config.py', [], [], {})
-    ours = {hook.__name__ for hook in hooks.PUBLIC}
-    return stand_in._hooks({'custom_hooks': entries}, plan, ours)
+    return trial_config._hooks({'custom_hooks': entries}, plan)
 
 
 @pytest.mark.parametrize('task, kept', [

@@ -1,4 +1,5 @@
 """`mm-trainhooks verify` finds each way of not resuming exactly, and touches nothing real."""
+import re
 import sys
 
 import pytest
@@ -22,6 +23,7 @@ def _forked(monkeypatch):
     fork_trials(monkeypatch)
 
 
+@pytest.mark.long
 def test_a_healthy_run_without_a_seed_resumes_exactly(tmp_path, capfd, loop):
     project = Project(tmp_path, loop=loop, seed=None, workers=2, samples=16, validate=True,
                       ema=STACK == 'engine', net='harness.planted.WithStem',
@@ -33,6 +35,7 @@ def test_a_healthy_run_without_a_seed_resumes_exactly(tmp_path, capfd, loop):
     assert not project.work_dir.exists()
 
 
+@pytest.mark.long
 def test_our_other_hooks_raise_no_false_alarm(tmp_path, capfd):
     hooks = [dict(type=name) for name in ('AutoResumeHook', 'GradChecker', 'IterationTimer',
                                           'InformationWriter', 'PrefetchHook', 'HangWatchdogHook')]
@@ -41,7 +44,7 @@ def test_our_other_hooks_raise_no_false_alarm(tmp_path, capfd):
     assert output.endswith(
         'to the bit, in all 15 iterations.\n'
         'Stopped after iteration 3; after iteration 12, in the last epoch.\n'
-        'Not reached: whatever waits for an iteration from 16 to 36; a stop right after a '
+        'Not tested: hooks that first act in iterations 16 to 36; a stop right after a '
         'validation.\n')
 
 
@@ -99,20 +102,21 @@ def test_state_that_only_a_validation_changes(tmp_path, capfd, loop):
     assert 'does not hold: net.validated.\n' in output
 
 
+@pytest.mark.long
 def test_a_switch_late_in_a_long_schedule(tmp_path, capfd):
     project = Project(tmp_path, epochs=20, validate=True, net='harness.planted.ReadsAGlobal',
                       hooks=[dict(type='AutoResumeHook'), dict(type='SetsAGlobal')])
     output = project.verify(capfd, '--keep', tmp_path / 'kept', expect=1)
     assert 'The resumed run differs, first in iteration 13.' in output
     assert 'look for state in a global' in output
-    assert 'from 16 to 240; training in epochs 3 to 19, of which only the hooks ran.' in output
+    assert 's 16 to 240; training in epochs 3 to 19, of which only the hooks ran.' in output
     assert len(list(tmp_path.glob('kept/straight/work/epoch_*.pth'))) == 2
 
 
 def test_a_hook_that_cannot_bear_an_empty_epoch_limits_the_verdict(tmp_path, capfd):
     output = Project(tmp_path, epochs=4, hooks=[dict(type='AveragesEachEpoch')]).verify(capfd)
     assert 'in all 6 iterations' in output
-    assert 'from 7 to 48; epochs 2 to 4; a stop in the last epoch; a stop right after' in output
+    assert 's 7 to 48; epochs 2 to 4; a stop in the last epoch; a stop right after' in output
     assert 'training failed: ZeroDivisionError: division by zero' in output
 
 
@@ -142,22 +146,53 @@ def test_a_learning_rate_from_a_hook_that_saves_nothing(tmp_path, capfd):
     assert 'does not hold: OwnDecay.calls.' in output
 
 
-@pytest.mark.parametrize('net, where', [('NoisyForward', 'net.stem (Stem) computed'),
-                                        ('NoisyBackward', 'arose in the backward pass')])
-def test_kernels_that_are_not_deterministic(tmp_path, capfd, net, where):
-    output = one_epoch(tmp_path, net=f'harness.planted.{net}').verify(capfd, expect=1)
+@pytest.mark.parametrize('net, where, line', [
+    ('planted.NoisyForward', 'forward pass of Mul gave two results for the same input, in net.stem',
+     'return features * _rounding_error()'),
+    ('planted.NoisyBackward', 'gave two gradients for the result of Mul, in net.gate (Gate)',
+     'return features * (features.tanh() + mask).softmax(1)')])
+def test_kernels_that_are_not_deterministic(tmp_path, capfd, net, where, line):
+    output = one_epoch(tmp_path, net=f'harness.{net}').verify(capfd, expect=1)
     assert 'without a stop, first in iteration 1.\nSource: kernels that are not det' in output
-    assert where in output
-    assert 'The stops added no difference' in output
+    assert where in output and line in output
+    assert 'The stops added no difference' in output and 'With --allow-noise' in output
+
+
+@pytest.mark.long
+def test_a_custom_backward_is_named_and_its_noise_can_be_allowed(tmp_path, capfd, loop):
+    project = Project(tmp_path, loop=loop, validate=True, net='harness.hidden.Jitters')
+    output = project.verify(capfd, '--allow-noise')
+    assert re.search(r'backward pass of Jitter gave two gradients for the same input, in '
+                     r'net.backbone.sampling \(Sampling\).\n.*hidden.py:\d+\n'
+                     r' *sampled = Jitter.apply\(doubled\)\n *Its code is at .*hidden.py', output)
+    assert 'These differ after it' not in output and 'as exactly as its kernels allow' in output
+    assert 'Stopped after iteration 3; after iteration 6 and a validation' in output
+
+
+@pytest.mark.parametrize('net, words', [
+    ('JittersAndCounts', 'first in iteration 4.\nSource: lost state.'),
+    ('JittersAndScalesGradients', 'the weights were updated in another way'),
+    ('DrawsWithoutASeed', 'too much for rounding')])
+def test_allowing_noise_allows_nothing_else(tmp_path, capfd, net, words):
+    output = one_epoch(tmp_path, net=f'harness.hidden.{net}').verify(capfd, '--allow-noise',
+                                                                     expect=1)
+    assert words in output and 'as exactly as' not in output
+
+
+def test_noise_is_not_allowed_if_no_iteration_was_trained_twice(tmp_path, capfd):
+    project = Project(tmp_path, samples=12, epochs=2, net='harness.hidden.Jitters')
+    output = project.verify(capfd, '--allow-noise', expect=1)
+    assert 'Lost state could hide' in output
 
 
 def test_an_unsaved_memory_is_named_behind_noisy_kernels(tmp_path, capfd):
     project = one_epoch(tmp_path, net='harness.planted.NoisyTemporal', hooks=[NO_CARRY])
-    output = project.verify(capfd, expect=1)
+    output = project.verify(capfd, '--allow-noise', expect=1)
     assert 'Source: kernels' in output
-    assert 'does not hold net.stem.previous. ' in output
+    assert 'does not hold: net.stem.previous.\n' in output
 
 
+@pytest.mark.long
 def test_two_ranks(tmp_path, capfd):
     project = one_epoch(tmp_path, ranks=2, dataset='harness.planted.CountingOnRank1')
     output = project.verify(capfd, *project.own_command('--launcher', 'pytorch'), expect=1)
@@ -204,6 +239,7 @@ def test_weights_in_the_real_work_dir_can_be_read_but_not_written(tmp_path, capf
     assert project.files() == before
 
 
+@pytest.mark.long
 def test_the_real_run_and_its_slurm_job_are_left_alone(tmp_path, capfd, monkeypatch):
     project = Project(tmp_path, stock_checkpoints=2, hooks=[
         dict(type='AutoResumeHook', out_dir=str(tmp_path / 'work/saves'), time_limit='1h'),

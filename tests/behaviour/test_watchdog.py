@@ -4,9 +4,11 @@ import re
 import time
 from datetime import timedelta
 
+import pytest
 import torch.distributed as dist
 
 from harness import Job, toy
+from harness.containers import become_process_1
 from harness.jobs import wait_for
 
 
@@ -29,6 +31,7 @@ def report(job, name):
     return next(job.work_dir.glob(f'hang_*/{name}')).read_text()
 
 
+@pytest.mark.long
 def test_it_fires_while_the_gil_is_held_and_the_job_resumes(tmp_path):
     job = Job(tmp_path, hooks=hooks())
     log = job.launch(at={16: hang_in_the_next_forward}, expect=-9).log
@@ -40,6 +43,15 @@ def test_it_fires_while_the_gil_is_held_and_the_job_resumes(tmp_path):
     job.assert_same_as_uninterrupted(repeats=True, hooks=hooks()[1:])
 
 
+@pytest.mark.long
+def test_it_ends_a_trainer_that_is_process_1_of_a_container(tmp_path):
+    job = Job(tmp_path, hooks=hooks(), workers=1)
+    launch = job.launch(before=become_process_1, at={2: hang_in_the_next_forward}, expect=63)
+    assert 'in stuck_in_c' in report(job, 'rank_0.txt')
+    assert job.status['state'] == 'failed' and not launch.survivors()
+
+
+@pytest.mark.long
 def test_it_names_the_rank_that_is_behind(tmp_path):
     job = Job(tmp_path, ranks=3, samples=144, hooks=hooks('3s')[:1])
     job.launch(at={4: hang_in_the_next_forward}, on_rank=1, expect=None)
@@ -50,6 +62,7 @@ def test_it_names_the_rank_that_is_behind(tmp_path):
     assert 'backward' in report(job, 'rank_2.txt')
 
 
+@pytest.mark.long
 def test_validation_has_its_own_timeout(tmp_path):
     job = Job(tmp_path, hooks=hooks(val_timeout='3s'))
     launch = job.launch(at={('val', 12, 1): lambda runner: time.sleep(2),
@@ -65,6 +78,7 @@ class StuckSample(toy.Samples):
         return super().__getitem__(index)
 
 
+@pytest.mark.long
 def test_it_names_a_stuck_worker_and_its_sample_and_leaves_no_orphan(tmp_path, loop):
     toy.StuckSample = StuckSample
     job = Job(tmp_path, loop=loop, workers=2, dataset='harness.toy.StuckSample',
@@ -95,6 +109,7 @@ def group_timeout(seconds):
     return meet_again
 
 
+@pytest.mark.long
 def test_it_fires_before_the_process_group_gives_up(tmp_path):
     job = Job(tmp_path, ranks=2, samples=96, hooks=hooks('10m'))
     log = job.launch(before=group_timeout(10), at={4: hang_in_the_next_forward}, on_rank=1,
@@ -104,6 +119,7 @@ def test_it_fires_before_the_process_group_gives_up(tmp_path):
     assert job.status['reason'].startswith('no progress for 5s: rank 1 is behind')
 
 
+@pytest.mark.long
 def test_a_longer_timeout_is_kept_and_the_stacks_are_written_in_time(tmp_path):
     def stand_still(runner):
         wait_for(lambda: len(list(job.work_dir.glob('hang_*_early/rank_*.txt'))) == 2)

@@ -14,14 +14,6 @@ import mm_trainhooks
 from harness import Job, engine_job, toy
 
 
-def resumes_exactly(job, *stops):
-    for stop in stops:
-        job.launch(at={stop: 'SIGTERM'}, expect=75)
-    log = job.launch().log
-    job.assert_same_as_uninterrupted()
-    return log
-
-
 def loop_of(name, **arguments):
     return {'train_cfg': dict(_delete_=True, type=name, **arguments)}
 
@@ -66,7 +58,7 @@ class RunnerWithExtras(Runner):
 def test_subclasses_of_the_loop_and_the_runner_keep_their_behaviour(tmp_path):
     job = Job(tmp_path, config={**loop_of('DecayingLoop', max_epochs=3),
                                 'runner_type': 'RunnerWithExtras'})
-    resumes_exactly(job, 17)
+    job.assert_exact_over(17)
     assert job.events('extra')[0]['value'] == 17
     assert job.result != job.uninterrupted(config={}).result
 
@@ -111,14 +103,27 @@ def test_stop_training_still_ends_the_stock_loop_with_the_epoch_across_a_stop(tm
     assert (len(job.steps), job.status['state']) == (24, 'cancelled')
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('cancel_runner', [False, True])
 def test_early_stopping_keeps_its_patience(tmp_path, loop, cancel_runner):
     job = Job(tmp_path, loop=loop, epochs=9, cancel_runner=cancel_runner, hooks=[
         dict(type='EarlyStoppingHook', monitor='toy/accuracy', min_delta=5, patience=2),
         dict(type='AutoResumeHook')])
-    resumes_exactly(job, 17, 30, ('val', 36, 0))
+    job.assert_exact_over(17, 30, ('val', 36, 0))
     assert (len(job.steps), job.status['state']) == (36, 'cancelled')
     assert 'already cancelled' in job.launch().log
+
+
+def test_a_stock_file_from_inside_a_validation_ranks_below_an_older_one_of_ours(tmp_path):
+    """`save_best` writes `epoch_2.pth` again before EarlyStoppingHook has counted that score."""
+    job = Job(tmp_path, epochs=9, hooks=[
+        dict(type='EarlyStoppingHook', monitor='toy/accuracy', min_delta=5, patience=2),
+        dict(type='AutoResumeHook')])
+    job.launch(at={27: 'SIGKILL'}, expect=-9)
+    for path in job.checkpoints[1:]:  # as if the kill had come before ours was written
+        path.unlink()
+    job.launch()
+    job.assert_same_as_uninterrupted(repeats=True)
 
 
 def test_val_loads_what_it_was_told_to_and_dies_on_sigterm(tmp_path):
@@ -151,7 +156,7 @@ def test_stock_resume_reads_our_checkpoint(tmp_path):
 def test_one_cycle_schedule_in_our_files_and_in_stock_ones(tmp_path):
     job = Job(tmp_path, config=dict(param_scheduler=[
         dict(type='OneCycleLR', eta_max=0.1, total_steps=36, by_epoch=False)]))
-    resumes_exactly(job, 17)
+    job.assert_exact_over(17)
     job.forget_events()
     job.launch(resume=job.work_dir / 'epoch_1.pth')
     assert job.steps == job.uninterrupted().steps[12:]
@@ -188,7 +193,7 @@ class ScaledOnCpu(OPTIM_WRAPPERS.get('AmpOptimWrapper')):
 @pytest.mark.skipif(torch.__version__ < '2.3', reason='torch has no scaler for the CPU yet')
 def test_the_amp_scaler_comes_back(tmp_path):
     job = Job(tmp_path, config={'optim_wrapper.type': 'ScaledOnCpu'})
-    resumes_exactly(job, 17)
+    job.assert_exact_over(17)
     scaler = torch.load(job.checkpoints[-1])['optimizer']['loss_scaler']
     assert (scaler['scale'], scaler['_growth_tracker']) == (65536 * 2**7, 1)
 
@@ -251,8 +256,8 @@ def test_exact_resume_on_a_gpu(tmp_path, loop, amp):
     config = {'randomness.deterministic': True, 'train_dataloader.pin_memory': True,
               **({'optim_wrapper.type': 'AmpOptimWrapper'} if amp else {})}
     os.environ.setdefault('CUBLAS_WORKSPACE_CONFIG', ':4096:8')
-    resumes_exactly(Job(tmp_path, loop=loop, device='cuda', workers=2, ema=True, config=config),
-                    17, ('val', 24, 1))
+    job = Job(tmp_path, loop=loop, device='cuda', workers=2, ema=True, config=config)
+    job.assert_exact_over(17, ('val', 24, 1))
 
 
 @pytest.mark.parametrize('change, cause', [

@@ -82,6 +82,7 @@ def test_only_the_spoilt_optimizer_skips(tmp_path):
     assert 'Gradients: generator (all 2 parameters)' in log
 
 
+@pytest.mark.long
 def test_digits(tmp_path):
     def train(hooks):
         def drive(*_):

@@ -35,6 +35,7 @@ def test_replay_does_not_blame_the_model_for_the_loss_scale(tmp_path, capfd, mon
     assert 'the step runs through' in project.replay(capfd, expect=1)
 
 
+@pytest.mark.long
 def test_digits_resumes_exactly(tmp_path, capfd, monkeypatch):
     pytest.importorskip('mm_trainhooks.stacks.engine.digits')
     fork_trials(monkeypatch)

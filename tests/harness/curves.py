@@ -7,9 +7,11 @@ from .options import STACK
 
 _TIMINGS = ('time', 'data_time')
 _KINDS = {'engine': dict(json='LocalVisBackend', tensorboard='TensorboardVisBackend',
-                         wandb='WandbVisBackend', mlflow='MLflowVisBackend'),
+                         wandb='WandbVisBackend', mlflow='MLflowVisBackend',
+                         clearml='ClearMLVisBackend'),
           'legacy': dict(json='TextLoggerHook', tensorboard='TensorboardLoggerHook',
-                         wandb='WandbLoggerHook', mlflow='MlflowLoggerHook')}[STACK]
+                         wandb='WandbLoggerHook', mlflow='MlflowLoggerHook',
+                         clearml='ClearMLLoggerHook')}[STACK]
 
 
 def logging_to(interval=4, **loggers):

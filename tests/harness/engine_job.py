@@ -1,6 +1,7 @@
 """The toy job on MMEngine."""
 import copy
 
+import mmengine.hooks.runtime_info_hook
 import mmengine.runner.runner
 import torch
 from mmengine.config import Config
@@ -15,6 +16,7 @@ from . import toy
 
 # What each job would do anew, and at more cost than its training.
 mmengine.runner.runner.collect_env = dict  # asks compilers their versions
+mmengine.runner.runner.get_git_hash = mmengine.hooks.runtime_info_hook.get_git_hash = str
 mmcv_full_available()  # imports mmcv
 _figure = Visualizer._initialize_fig(None, dict(frameon=False))
 Visualizer._initialize_fig = lambda self, config: _figure

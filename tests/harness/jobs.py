@@ -51,6 +51,7 @@ def _child(folder, options, rank, log, rendezvous):
         sys.stdout = sys.stderr = sys.__stdout__ = sys.__stderr__ = os.fdopen(1, 'w', buffering=1)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         faulthandler.register(_SHOW_STACKS, 1)
+        os.fsync = os.fstat  # no test cuts the power, and a killed process loses no cached page
         random.seed()  # as in a new process
         np.random.seed()
         torch.seed()

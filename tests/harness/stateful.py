@@ -179,7 +179,7 @@ class Locking(toy.Net):
 
 class Hoarding(toy.Net):
     def forward(self, x, y):
-        self.head.activation = torch.zeros(1).expand(2**27)
+        self.head.activation = torch.zeros(1).expand(2**19)
         return super().forward(x, y)
 
 

@@ -26,6 +26,21 @@ class LateBuffer(toy.Net):
         return super().forward(x - self.center, y)
 
 
+class TransientBuffers(toy.Net):
+    """`state_dict` leaves these out, but MMCV 1.x writes them, and a shared one by each name."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = self.second = torch.nn.Identity()
+        self.first.register_buffer('drift', torch.zeros(8), persistent=False)
+
+    def forward(self, x, y):
+        if not hasattr(self, 'center'):
+            self.register_buffer('center', x.mean(0), persistent=False)
+        self.first.drift += 0.1 * x[0]
+        return super().forward(x - self.center + 0.1 * self.second.drift, y)
+
+
 class LateBatchBuffer(toy.Net):
     def forward(self, x, y):
         if not hasattr(self, 'first'):

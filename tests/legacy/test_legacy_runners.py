@@ -4,20 +4,14 @@ import pytest
 import torch
 from mmcv.runner import HOOKS, RUNNERS, EpochBasedRunner, Fp16OptimizerHook
 
-from harness import Job, legacy_job, troubles
-
-
-def resumes_exactly(job, *stops):
-    for stop in stops:
-        job.launch(at={stop: 'SIGTERM'}, expect=75)
-    job.launch()
-    job.assert_same_as_uninterrupted()
+from harness import Job, legacy_job, on_gpu, troubles
 
 
 @pytest.mark.parametrize('ranks', [1, 2], ids=['GroupSampler', 'DistributedGroupSampler'])
 def test_mmdets_group_samplers(tmp_path, ranks):
     assert legacy_job.mmdet_samplers
-    resumes_exactly(Job(tmp_path, sampler='mmdet', ranks=ranks, samples=48 * ranks), 5, 17)
+    job = Job(tmp_path, sampler='mmdet', ranks=ranks, samples=48 * ranks)
+    job.assert_exact_over(5, 17)
 
 
 class InSequences:
@@ -46,7 +40,7 @@ def in_sequences(dataset, seed):
 def test_a_stateful_endless_batch_sampler(tmp_path):
     job = Job(tmp_path, loop='iter', sampler=in_sequences)
     job.launch(at={5: 'SIGTERM'}, workers=2, expect=75)
-    resumes_exactly(job, 17)
+    job.assert_exact_over(17)
 
 
 @RUNNERS.register_module()
@@ -57,27 +51,46 @@ class VideoRunner(EpochBasedRunner):
 
 
 def test_a_projects_subclass_of_the_runner(tmp_path):
-    resumes_exactly(Job(tmp_path, config=dict(runner=dict(type='VideoRunner', max_epochs=3))), 17)
+    job = Job(tmp_path, config=dict(runner=dict(type='VideoRunner', max_epochs=3)))
+    job.assert_exact_over(17)
 
 
 def test_rates_set_once_an_epoch_with_warm_up(tmp_path):
-    resumes_exactly(Job(tmp_path, config=dict(
+    job = Job(tmp_path, config=dict(
         lr_config=dict(policy='step', step=[1, 2], warmup='exp', warmup_iters=2,
                        warmup_by_epoch=True),
-        momentum_config=dict(policy='step', step=[1], gamma=0.9))), 5, 17, 30)
+        momentum_config=dict(policy='step', step=[1], gamma=0.9)))
+    job.assert_exact_over(5, 17, 30)
 
 
 def test_hooks_that_come_after_the_evaluation(tmp_path, loop):
     job = Job(tmp_path, loop=loop, config=dict(evaluation_priority=45, evaluation=dict(start=1)),
               ema=True, hooks=[dict(type='AutoResumeHook', priority='LOWEST')])
     last = 12 if loop == 'epoch' else 13
-    resumes_exactly(job, ('val', last, 1), 17)
+    job.assert_exact_over(('val', last, 1), 17)
+
+
+def test_a_row_of_training_that_is_logged_after_the_evaluation(tmp_path):
+    """The logger divides by the iterations of this launch, and a resume has trained none yet."""
+    def use_its_hook():
+        class EvalHook(legacy_job.EvalHook):
+            def after_train_iter(self, runner):
+                if self._should_evaluate(runner):
+                    self._do_evaluate(runner)
+
+        legacy_job.EvalHook = EvalHook
+
+    job = Job(tmp_path, loop='iter', before=use_its_hook, config=dict(evaluation_priority='NORMAL'))
+    job.launch(at={('val', 12, 1): 'SIGTERM'}, expect=75)
+    logs = job.launch(at={17: 'SIGTERM'}, expect=75).log + job.launch().log
+    job.assert_same_as_uninterrupted(before=use_its_hook)
+    assert 'start_iter' not in logs  # each launch has its own, so it is not carried
 
 
 @pytest.mark.parametrize('cancel_runner', [False, True])
 def test_a_workflow_keeps_its_rhythm(tmp_path, cancel_runner):
     job = Job(tmp_path, epochs=5, workflow=[('train', 2), ('val', 1)], cancel_runner=cancel_runner)
-    resumes_exactly(job, 17, ('val', 24, 1), 25, 40)
+    job.assert_exact_over(17, ('val', 24, 1), 25, 40)
     assert job.stages == job.uninterrupted().stages
     assert [count for name, count in job.stages if name == 'after_val_epoch'] == [24, 48, 60]
 
@@ -86,7 +99,7 @@ def test_a_workflow_keeps_its_rhythm(tmp_path, cancel_runner):
 def test_an_iteration_based_workflow_keeps_its_rhythm(tmp_path, cancel_runner):
     job = Job(tmp_path, loop='iter', workflow=[('train', 10), ('val', 2)],
               cancel_runner=cancel_runner)
-    resumes_exactly(job, 7, 10, 25)
+    job.assert_exact_over(7, 10, 25)
     assert [event['iter'] for event in job.events('val_step')] == [10, 10, 20, 20, 30, 30, 36, 36]
 
 
@@ -137,13 +150,13 @@ class Fp16OnCpu(Fp16OptimizerHook):
 
 def test_the_fp16_scaler_comes_back(tmp_path, loop):
     job = Job(tmp_path, loop=loop, ema=True, config=dict(optimizer_config=dict(type='Fp16OnCpu')))
-    resumes_exactly(job, 17)
+    job.assert_exact_over(17)
     assert torch.load(job.checkpoints[-1])['meta']['fp16']['loss_scaler'] == {'scale': 3 + 2 * 36}
 
 
 @pytest.mark.cuda
 def test_exact_resume_with_fp16_on_a_gpu(tmp_path, loop):
-    resumes_exactly(Job(tmp_path, loop=loop, device='cuda', config=dict(
+    on_gpu.resumes_exactly(Job(tmp_path, loop=loop, device='cuda', config=dict(
         optimizer_config=dict(type='Fp16OptimizerHook', loss_scale='dynamic'))), 17)
 
 
@@ -209,7 +222,7 @@ def test_a_stamp_that_stock_resume_carried_along_is_ignored(tmp_path):
     job = Job(tmp_path, validate=False)
     job.launch(at={('after_train_epoch', 12): 'SIGTERM'}, expect=75)
     job.launch(hooks=[], resume=job.checkpoints[-1], at={26: 'SIGKILL'}, expect=-9)
-    assert 'Resuming at iteration 24 (epoch 2, batch 0)' in job.launch().log
+    assert 'Resuming at iteration 24 (end of epoch 2)' in job.launch().log
 
 
 def test_the_save_best_of_mmseg_does_without_a_score(tmp_path):

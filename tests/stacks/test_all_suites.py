@@ -10,7 +10,8 @@ SHARES = 4  # of it, so that no core waits long for the other at the end
 
 # The other slow tests start interpreters for code that both stacks share.
 SLOW = ['behaviour/test_logs.py', 'behaviour/test_numba_cache.py',
-        'behaviour/test_recurrence.py', 'trackers']
+        'behaviour/test_recurrence.py', 'behaviour/test_safe_validation.py',
+        'behaviour/test_validation_failures.py', 'trackers']
 
 FILES = ['unit/test_checkpoint_files.py', 'behaviour/test_format_1.py']
 LOADING = ['behaviour/test_saver_and_loader.py', 'behaviour/test_what_loads.py']

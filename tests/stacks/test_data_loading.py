@@ -10,12 +10,12 @@ custom_hooks = [
     dict(type='PrefetchHook')]
 '''
 WATCHER = '''
-import sys, threading
+import os, sys, threading
 
 def audit(event, arguments):
     if event == 'open' and str(arguments[0]).endswith('.bin'):
         if threading.current_thread() is threading.main_thread():
-            print('opened', arguments[0], flush=True)
+            os.write(1, f'opened {arguments[0]}\\n'.encode())  # at once, or workers mix lines
 
 sys.addaudithook(audit)
 '''

@@ -1,17 +1,33 @@
 """The stacks' own training scripts, stopped by a SIGTERM to the whole job."""
 import pytest
 
+from mm_trainhooks import cli
+from mm_trainhooks.timing.report.history import History
+
+# In place of AutoResumeHook, which the straight runs keep.
+RECOMMENDED = 'custom_hooks.0.type=mm_trainhooks.RecommendedHooks'
+STOCK_WARNINGS = ('"FileClient" will be deprecated', '"HardDiskBackend" is the alias')
+
+
+def assert_healthy_with_a_report(work_dir, log):
+    assert not [line for line in log.splitlines() if ' - WARNING - ' in line
+                and not any(text in line for text in STOCK_WARNINGS)]
+    assert cli.main(['report', str(work_dir)]) == 0
+    assert 'aria-label="Learning rate"' in (work_dir / 'report.html').read_text('utf-8')
+    assert {'imports', 'dataset', 'first_batch'} <= set(History(work_dir).wall)
+
 
 def test_pointpillars_stopped_before_and_after_object_sample_is_disabled(det3d, tmp_path):
     stopped, straight = tmp_path / 'stopped', tmp_path / 'straight'
-    command = ('mmdet3d', 'pointpillars.py', stopped, '--cfg-options', 'randomness.seed=None')
-    det3d.train(*command, stop_at=5)
+    command = ('mmdet3d', 'pointpillars.py', stopped, '--cfg-options', 'randomness.seed=None',
+               RECOMMENDED)
+    first = det3d.train(*command, stop_at=5)
     length = det3d.final(stopped)['meta']['mm_trainhooks']['geometry']['pass_length']
     assert length > 5
     assert 'Disable ObjectSample' in det3d.train(*command, stop_at=2 * length + 3)
     log = det3d.train(*command)
     assert 'Disable ObjectSample' not in log  # its effect comes back as a value
-    assert 'Not bit-exact' not in log
+    assert_healthy_with_a_report(stopped, first + log)
 
     seed = det3d.final(stopped)['meta']['seed']
     det3d.train('mmdet3d', 'pointpillars.py', straight, '--cfg-options', f'randomness.seed={seed}')
@@ -46,8 +62,10 @@ def test_retinanet_with_a_pipeline_switch_and_stock_tools_on_its_checkpoint(det3
 @pytest.mark.parametrize('config', ['pointpillars_mmcv1.py', 'pointpillars_mmcv1_by_iter.py'])
 def test_pointpillars_on_mmcv_1(legacy, tmp_path, config):
     stopped, straight = tmp_path / 'stopped', tmp_path / 'straight'
-    for work_dir, stop_at in ((stopped, 17), (stopped, None), (straight, None)):
-        legacy.train('mmdet3d', config, work_dir, '--no-validate', stop_at=stop_at)
+    log = ''.join(legacy.train('mmdet3d', config, stopped, '--no-validate', '--cfg-options',
+                               RECOMMENDED, stop_at=stop_at) for stop_at in (17, None))
+    assert_healthy_with_a_report(stopped, log)
+    legacy.train('mmdet3d', config, straight, '--no-validate')
     assert legacy.iterations(stopped) == list(range(36))
     assert legacy.weights(stopped) == legacy.weights(straight)
 

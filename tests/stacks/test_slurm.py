@@ -17,11 +17,14 @@ from mm_trainhooks.stopping import status
 
 pytestmark = pytest.mark.xdist_group('slurm')
 
+# The toy has no Slurm launcher, so its tasks take their places from Slurm in this way.
+AS_RANK = 'RANK=$SLURM_PROCID MASTER_ADDR=$SLURM_LAUNCH_NODE_IPADDR'
+
 
 class Slurm:
     def __init__(self, folder):
-        self.env = {**os.environ, 'SLURM_CONF': f'{folder}/slurm.conf', 'PYTHON': sys.executable,
-                    'MASTER_ADDR': '127.0.0.1'}
+        self.env = {**os.environ, 'SLURM_CONF': f'{folder}/slurm.conf', 'PYTHON': sys.executable}
+        self.env.pop('MASTER_ADDR', None)
 
     def __call__(self, *words, **env):
         return subprocess.run(list(map(str, words)), env={**self.env, **env}, check=True, text=True,
@@ -33,7 +36,7 @@ class Slurm:
             [sys.executable, *job.command(at=dict.fromkeys(slow, dawdle))])
         return self('sbatch', '--parsable', '--requeue', '--open-mode=append', f'--ntasks={tasks}',
                     f'--output={job.folder}/slurm.log', *flags, '--wrap',
-                    f'srun bash -c {shlex.quote(f"RANK=$SLURM_PROCID exec {command}")}',
+                    f'srun bash -c {shlex.quote(f"{AS_RANK} exec {command}")}',
                     MASTER_PORT=str(free_port()))
 
     def show(self, job_id):
@@ -159,15 +162,26 @@ def test_the_sbatch_template_and_slurm_train_sh(slurm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command, = (block for block in manual.blocks(manual.ROOT / 'docs/clusters.md', 'bash')
                 if block.startswith('sbatch '))
-    job_id = slurm('bash', '-c', command, **manual.as_checkout(tmp_path)).split()[-1]
+    # As in a container, the tasks have no scontrol. The name of their node resolves to nothing.
+    contained = tmp_path / 'contained'
+    contained.write_text(f'#!/bin/sh\nPATH=/nowhere exec {shlex.quote(sys.executable)} "$@"\n')
+    contained.chmod(0o755)
+    shorter = '--cfg-options', 'train_cfg.max_epochs=4'
+    job_id = slurm('bash', '-c', ' '.join(['sbatch --cpus-per-task=2', *command.split()[1:],
+                                           *shorter]),
+                   **manual.as_checkout(tmp_path), PYTHON=str(contained),
+                   HOST_PYTHON=sys.executable, XDG_STATE_HOME=str(tmp_path),
+                   SBATCH_EXPORT='PYTHON,HOST_PYTHON,PYTHONPATH,PATH,CUDA_VISIBLE_DEVICES,'
+                                 'XDG_STATE_HOME,OMP_NUM_THREADS,GLOO_SOCKET_IFNAME').split()[-1]
     work_dir = tmp_path / 'work_dirs/on_slurm'
     wait_for(lambda: status.read(work_dir).get('checkpoint'), 200, 'a checkpoint')
+    assert ' CPUs=4 ' in slurm('scontrol', 'show', 'step', f'{job_id}.0')
     slurm('scancel', '--signal=USR1', job_id)
     shown = slurm.wait(job_id)
     assert (shown['JobState'], shown['Restarts']) == ('COMPLETED', '1')
 
-    slurm('tools/slurm_train.sh', 'main', 'a name', 'configs/digits.py', 'by hand', GPUS='2',
-          GPUS_PER_NODE='0', CPUS_PER_TASK='1', CUDA_VISIBLE_DEVICES='',
+    slurm('tools/slurm_train.sh', 'named', 'a name', 'configs/digits.py', 'by hand', *shorter,
+          GPUS='2', GPUS_PER_NODE='0', CPUS_PER_TASK='1', CUDA_VISIBLE_DEVICES='',
           MASTER_PORT=str(free_port()))
     assert weights(work_dir) == weights('by hand')
 
@@ -187,13 +201,14 @@ def test_a_trainer_killed_in_an_interactive_session_does_not_requeue_it(slurm, t
 
 
 def test_run_restarts_a_killed_rank_in_its_job_and_requeues_for_a_container(slurm, tmp_path):
-    """The tasks have no scontrol, and the script has no hook."""
+    """The tasks have no scontrol, the script has no hook, and srun is told to export little."""
     job = Job(tmp_path, hooks=[], ranks=2, samples=96)
     command = shlex.join([sys.executable, *job.command(at=dict.fromkeys(range(37), dawdle))])
     job_id = slurm('sbatch', '--parsable', '--requeue', '--open-mode=append', '--ntasks=2',
                    f'--output={tmp_path}/slurm.log', f'--chdir={tmp_path}', '--wrap', shlex.join([
                        'exec', sys.executable, '-m', 'mm_trainhooks', 'run', '--', 'srun', '-K1',
-                       'bash', '-c', f'PATH=/nowhere RANK=$SLURM_PROCID exec {command}']),
+                       '--export=MASTER_PORT,OMP_NUM_THREADS,GLOO_SOCKET_IFNAME',
+                       '/bin/bash', '-c', f'PATH=/nowhere {AS_RANK} exec {command}']),
                    MASTER_PORT=str(free_port()), XDG_STATE_HOME=str(tmp_path))
     training(job, 15)
     os.kill(job.status['pid'], signal.SIGKILL)
@@ -209,11 +224,12 @@ def test_run_restarts_a_killed_rank_in_its_job_and_requeues_for_a_container(slur
 
 def test_run_on_a_vendored_mmcv_stays_cancelled_and_then_goes_on(slurm, tmp_path):
     def submit(work_dir):
-        return slurm('sbatch', '--parsable', '--requeue', '--open-mode=append',
+        return slurm('sbatch', '--parsable', '--requeue', '--open-mode=append', '--export=NONE',
                      f'--output={tmp_path}/slurm.log', f'--chdir={tmp_path}', '--wrap', shlex.join([
-                         'exec', sys.executable, '-m', 'mm_trainhooks', 'run', '--', 'srun',
+                         'exec', 'env', f'PYTHONPATH={manual.ROOT}', f'XDG_STATE_HOME={tmp_path}',
+                         sys.executable, '-m', 'mm_trainhooks', 'run', '--', 'srun',
                          sys.executable, str(manual.ROOT / 'tests/harness/vendored/train.py'),
-                         'config.py', '--work-dir', work_dir]), XDG_STATE_HOME=str(tmp_path))
+                         'config.py', '--work-dir', work_dir]))
 
     (tmp_path / 'config.py').write_text('epochs = 3')
     (tmp_path / 'cue_17').write_text('wait')

@@ -6,8 +6,8 @@ import mm_trainhooks
 PACKAGE = Path(mm_trainhooks.__file__).parent
 # From the top down. The modules at the top level come first, since they only gather names.
 LAYERS = ['__main__', 'legacy', 'registry', 'cli', '__init__', 'stacks', 'hooks', 'trials',
-          'launching', 'recovery', 'stopping', 'resume', 'gradients', 'hangs', 'timing', 'logs',
-          'checkpoints', 'run', 'data', 'base']
+          'launching', 'sanity', 'validation', 'recovery', 'stopping', 'resume', 'gradients',
+          'hangs', 'timing', 'logs', 'checkpoints', 'run', 'data', 'base']
 OPENMMLAB = ('mmengine', 'mmcv', 'mmdet', 'mmdet3d')
 FILES = {path.relative_to(PACKAGE).with_suffix('').parts: path for path in PACKAGE.rglob('*.py')
          if path.relative_to(PACKAGE).parts[0] != 'configs'}

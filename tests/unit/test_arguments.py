@@ -46,6 +46,17 @@ def test_a_bad_argument_fails_with_its_name_its_value_and_a_fix(name, given, fix
     assert fix in str(raised.value)
 
 
+@pytest.mark.parametrize('name, given, advice', [
+    ('RecommendedHooks', dict(save_every='30m'), "AutoResumeHook. List .* save_every='30m'"),
+    ('RecommendedHooks', dict(interval=5), 'AutoResumeHook or .*SanityCheckHook'),
+    ('RecommendedHooks', dict(excludes=[]), "Did you mean 'exclude'"),
+    ('AutoResumeHook', dict(Save_Every=5), "Did you mean 'save_every'"),
+    ('SafeValidationHook', dict(workers=2), r"'workers'\. It takes background, precheck")])
+def test_an_unknown_argument_fails_with_the_right_name_or_the_right_hook(name, given, advice):
+    with pytest.raises(TypeError, match=f'^{name} has no argument .*{advice}'):
+        getattr(mm_trainhooks, name)(**given)
+
+
 @pytest.mark.parametrize('name, typed, plain', [
     ('AutoResumeHook', dict(keep='2', interval=' 1_000 ', exit_code='0'),
      dict(keep=2, interval=1000, exit_code=0)),
@@ -61,7 +72,7 @@ def test_quoted_numbers_and_flags_are_the_plain_ones(name, typed, plain):
     def settings(given):
         hook = getattr(mm_trainhooks, name)(**given)
         return {key: repr(value) for key, value in vars(hook).items()
-                if isinstance(value, (int, float, str))}
+                if isinstance(value, (int, float, str)) and key != 'built_at'}
 
     assert settings(typed) == settings(plain) != settings({})
 

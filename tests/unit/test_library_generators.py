@@ -3,7 +3,9 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
+from mm_trainhooks.base import attributes
 from mm_trainhooks.data.seeding import reseed_for_sample
 
 
@@ -32,3 +34,8 @@ def test_draws_follow_from_the_samples_place(name, build, monkeypatch):
         reseed_for_sample(key)
         draws.append(draw())
     assert draws[0] == draws[2] != draws[1]
+
+
+def test_a_projects_class_may_have_the_name_of_one_of_torchs():
+    assert attributes.is_machinery(torch.cuda.Stream)
+    assert not attributes.is_machinery(type('Stream', (), {'__module__': 'project'}))

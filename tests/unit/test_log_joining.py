@@ -1,7 +1,7 @@
 import functools
 import random
 
-from mm_trainhooks.logs import journal, json_log, origin
+from mm_trainhooks.logs import journal, json_log, source_run
 from mm_trainhooks.logs.journal import SOME_VALIDATION
 
 
@@ -45,7 +45,7 @@ def leading_up(launches, iteration, last_did=True):
     def read(number, until):
         return [((step, 0), '') for step in launches[number]]
 
-    return origin.leading_up(list(range(len(launches))), read, iteration, last_did)
+    return source_run.leading_up(list(range(len(launches))), read, iteration, last_did)
 
 
 def test_a_launch_goes_on_from_the_latest_one_that_got_as_far():

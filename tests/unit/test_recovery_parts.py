@@ -32,6 +32,16 @@ def test_format_1_opens_and_its_entries_are_written_as_they_were(tmp_path):
                                                   action='passed over')]}
 
 
+def test_the_summary_says_when_many_samples_come_from_few_files():
+    def failed(*files):
+        return [Incident('sample', [(at, at)], files=each) for at, each in enumerate(files, 1)]
+
+    assert ledger.summary([*failed(['a'], ['a'], ['a']), Incident('step', [(9, 9)])]) == (
+        '3 samples from 1 file (replaced), 1 step (passed over)')
+    assert ledger.summary(failed(['a'], ['b'])) == '2 samples (replaced)'
+    assert ledger.summary(failed(['a'], [])) == '2 samples (replaced)'
+
+
 def test_format_2_opens_with_every_field():
     """The file must keep working: never remake it."""
     folder = Path(__file__).with_name('ledger_format_2')

@@ -62,6 +62,20 @@ def test_advice_fits_the_job(work_dir, changes, advice):
     assert advice in findings(History(work_dir))[0].advice
 
 
+@pytest.mark.parametrize('part, advice', [
+    ('imports', 'The largest part is imports. Python reads'), ('dataset', 'annotation files'),
+    ('first_batch', '`numba_cache`'), (None, 'Ask for a longer time limit')])
+def test_a_slow_start_gets_the_advice_for_its_largest_part(work_dir, part, advice):
+    path = records.rank_path(work_dir, 0)
+    record = records.read(path)
+    record['launches'][0]['wall']['starting'] = 100
+    record['launches'][0]['startup'] = {part: 70} if part else {}
+    path.write_text(json.dumps(record))
+    history = History(work_dir)
+    assert advice in findings(history)[-1].advice
+    assert not part or history.wall[part] == 70 > history.wall['starting']
+
+
 def test_the_page_has_its_plots_and_marks_the_stops(work_dir, tmp_path):
     assert cli.main(['report', str(work_dir), '--out', str(tmp_path / 'new/é.html')]) == 0
     page = Page(tmp_path / 'new/é.html')
@@ -85,8 +99,20 @@ def test_a_profile_from_before_the_last_launch_says_so(work_dir):
 
 
 def test_a_rank_that_is_slow_in_a_custom_train_step_is_found():
-    slow = stragglers.find({0: dict(step=0.01, sync=0.04), 1: dict(step=0.05, sync=0.001)})
+    slow = stragglers.find({0: dict(step=0.01, sync=0.04), 1: dict(step=0.05, sync=0.001)}, 100)
     assert (slow.rank, slow.phase) == (1, 'step')
+
+
+def test_a_brief_delay_makes_no_straggler():
+    means = {0: dict(hooks=0.016), 1: dict(hooks=0.009, sync=0.007)}
+    assert stragglers.find(means, 7) is None
+    assert stragglers.find(means, 100)[:2] == (0, 'hooks')
+
+
+def test_a_name_that_is_not_valid_unicode_leaves_the_page_readable(work_dir):
+    edit(work_dir, '"LoadImage"', json.dumps('Load\udcff\ud800Image'))
+    assert cli.main(['report', str(work_dir)]) == 0
+    assert 'Load??Image' in (work_dir / 'report.html').read_text('utf-8')
 
 
 def test_names_stay_text(work_dir, capsys):
@@ -133,11 +159,11 @@ def test_a_million_iterations_stay_small_and_lose_nothing():
 def test_a_rank_that_waits_inside_forward_is_not_taken_for_the_slow_one():
     means = {0: dict(data=0.01, forward=0.31, backward=0.2),
              1: dict(data=0.21, forward=0.1, backward=0.2)}
-    assert stragglers.find(means)[:2] == (1, 'data')
+    assert stragglers.find(means, 100)[:2] == (1, 'data')
     noise = random.Random(0)
     assert stragglers.find({rank: {phase: seconds * noise.uniform(0.95, 1.05)
                                    for phase, seconds in means[0].items()}
-                            for rank in range(64)}) is None
+                            for rank in range(64)}, 100) is None
 
 
 def test_device_events_are_read_only_once_they_have_passed(monkeypatch):

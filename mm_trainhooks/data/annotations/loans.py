@@ -48,7 +48,10 @@ class Loans:
         _ALL.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For a spawned worker. The state comes last, since a record may lead back to its table."""
+        """Pickles it for a spawned worker.
+
+        The state comes last, since a record may lead back to its table.
+        """
         return type(self), (self.column,), {**vars(self), '_snapshots': {}}
 
     def __iter__(self) -> Iterator[Any]:

@@ -131,14 +131,14 @@ def _seconds_a_read(table: Any) -> float:
 
 def _count_reads(found: Found) -> _Counting:
     table = found.table
-    stand_in = object.__new__(CountingDict if isinstance(table, dict) else CountingList)
-    vars(stand_in).update(_own=table, _empty=empty_like(table))
-    found.replace_with(stand_in)
-    return stand_in
+    replacement = object.__new__(CountingDict if isinstance(table, dict) else CountingList)
+    vars(replacement).update(_own=table, _empty=empty_like(table))
+    found.replace_with(replacement)
+    return replacement
 
 
 def _load(loader: Any, tables: list[Found]) -> Iterator[_Sample]:
-    """Only for the throwaway process. Raises if no sample loads."""
+    """Runs only in the throwaway process. It raises if no sample loads."""
     counters, dataset = list(map(_count_reads, tables)), loader.dataset
     if loader.num_workers and loader.worker_init_fn is not None:
         with contextlib.suppress(Exception):  # it may ask for `get_worker_info()`

@@ -28,7 +28,7 @@ def _unexplained(found: Found) -> int:
 
 
 def _in_our_closures() -> Counter[int]:
-    """By id. A resume's survey only watches the tables that it holds in this way."""
+    """Counts, by id, the tables that a resume's snapshot holds only to watch them."""
     cells = {id(cell): cell for each in gc.get_objects()
              if type(each) is FunctionType and package_of(each) == package_of(Found)
              for cell in each.__closure__ or ()}

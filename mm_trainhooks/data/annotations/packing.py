@@ -146,7 +146,7 @@ class Parcel:
         self.digest = hashlib.blake2b(content, digest_size=16).digest()
         self._pins, self._lent, self._source = pins, lent, source
 
-    def stand_in(self, block: Block, starts: dict[bytes, int]) -> Any:
+    def replacement(self, block: Block, starts: dict[bytes, int]) -> Any:
         """`starts` says where in the block each digest's content lies. A source must come first."""
         table = self.table
         if isinstance(table, np.ndarray):

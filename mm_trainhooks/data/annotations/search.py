@@ -45,10 +45,10 @@ class Found:
         """Whether `text` is a name of the table or of what holds it, or the end of such a name."""
         return any(_words(text) in _words(name) for name in self.names)
 
-    def replace_with(self, stand_in: Any) -> None:
+    def replace_with(self, replacement: Any) -> None:
         for holder, key in self.holders:
             # Not the holder's own method, which in a config would convert the value.
-            (dict if isinstance(holder, dict) else list).__setitem__(holder, key, stand_in)
+            (dict if isinstance(holder, dict) else list).__setitem__(holder, key, replacement)
 
 
 def _words(name: str) -> str:

@@ -19,7 +19,7 @@ from .search import Found
 
 @dataclass
 class Outcome:
-    """Of this rank."""
+    """What sharing has done on this rank."""
 
     shared: list[str] = field(default_factory=list)  # names, the largest first
     left: list[str] = field(default_factory=list)  # names, each with its reason
@@ -98,7 +98,7 @@ def _place(tables: list[Found], reserve: int, ranks: Ranks, descriptor: int,
         fits = all(parcel.digest in starts for parcel in family)
         for parcel in family:
             if fits:
-                usable[id(parcel.table)].replace_with(parcel.stand_in(block, starts))
+                usable[id(parcel.table)].replace_with(parcel.replacement(block, starts))
             else:
                 usable[id(parcel.table)].problem = no_room
     by_size = (usable[id(parcel.table)]

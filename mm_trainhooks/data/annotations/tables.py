@@ -1,4 +1,4 @@
-"""Stand-ins for a list, a dict and an array of bytes, whose contents lie in shared memory.
+"""Replacements for a list, a dict and an array of bytes, whose contents lie in shared memory.
 
 A list is one column. A dict has one for its values, one for its keys, and then the keys' sorted
 hashes with the row of each.
@@ -222,7 +222,7 @@ class _Place(NamedTuple):
 
 
 class SharedBytes(np.ndarray):
-    """For records that are serialized already, as by MMEngine's BaseDataset in every rank."""
+    """Shares records that are serialized already, as by MMEngine's BaseDataset in every rank."""
 
     _place: _Place | None = None  # which a slice or a copy does not inherit
 

@@ -72,15 +72,24 @@ _WATCHERS = {'mmengine.runner': _watch_engine, 'mmcv.runner': _watch_legacy}
 
 def watch_imported():
     # type: () -> None
-    """For a process that did not start with this file."""
+    """Finds the runners of a process that did not start with this file."""
     for name, watch in _WATCHERS.items():
         if name in sys.modules:
             watch(sys.modules[name])
 
 
+def _describe_error(error):
+    # type: (Any) -> str
+    """As in `base/text.py`, since importing the package may be what has failed."""
+    earlier = error.__cause__ if error.__suppress_context__ else error.__context__
+    errors = [error] if str(error) or earlier is None else [error, earlier]
+    return ', after '.join(': '.join(filter(None, [type(each).__name__, str(each)]))
+                           for each in errors)
+
+
 def _report_crashes():
     # type: () -> None
-    """For `run`'s last line, since a script may fail before it has a runner."""
+    """Sends errors for `run`'s last line, since a script may fail before it has a runner."""
     show = sys.excepthook
 
     def excepthook(kind, error, trace):
@@ -93,7 +102,7 @@ def _report_crashes():
             inbox = json.loads(os.environ['MM_TRAINHOOKS_RUN'])[1]
             name = 'crash.' + str(time.time_ns()) + '.' + str(os.getpid())
             with open(os.path.join(inbox, name), 'w', encoding='utf-8', errors='replace') as file:
-                file.write((kind.__name__ + ': ' + str(error))[:2000])
+                file.write(_describe_error(error)[:2000])
         except Exception:  # the traceback above is what matters
             pass
 

@@ -16,7 +16,7 @@ from .holders import CALLBACKS, METHODS, PARAMETERS
 from .launch_values import is_handle, texts_in
 from .merging import Merge, change_of
 from .observer import SET_UP, SWITCH, Call, Observer, Trace
-from .survey import SMALL_BYTES, Array, Slot, kinds_in, marks_in
+from .snapshot import SMALL_BYTES, Array, Slot, kinds_in, marks_in
 from .values import Decoder, Encoder, Found, MisfitError, UnsaveableError
 
 INDEX = 'observed'  # the name of a part; each holder's is `observed:PATH`
@@ -29,7 +29,7 @@ _COPIES_OF_WEIGHTS = 2
 _REMEDY = 'give the owner of such state a state_dict to keep it, or name it in `forget`'
 
 
-class Carrier(Listener):
+class AttributeSaver(Listener):
     def __init__(self, run: Run, observer: Observer, carry: bool, forget: Iterable[str]) -> None:
         self._run, self._observer, self._carry = run, observer, carry
         self._forget = {name.lower() for name in forget}
@@ -83,8 +83,8 @@ class Carrier(Listener):
     def collect(self) -> dict[str, Any]:
         """This rank's parts. Tensors are live."""
         observer, run = self._observer, self._run
-        for survey in observer.surveys:
-            survey.sums.clear()
+        for snapshot in observer.snapshots:
+            snapshot.sums.clear()
         observer.look(whole=self._carry)
         changes, sizes, reasons = self._encode()
         reasons += self._keep_to_limit(changes, sizes)
@@ -120,12 +120,12 @@ class Carrier(Listener):
     def _encode(self) -> tuple[Changes, dict[Slot, int], list[str]]:
         """Also gives the size of each change, and the reasons why others cannot be saved."""
         observer = self._observer
-        encoders = {survey: Encoder(survey) for survey in observer.surveys}
+        encoders = {snapshot: Encoder(snapshot) for snapshot in observer.snapshots}
         changes, sizes, reasons, of_the_launch = {}, {}, [], []
         for slot, trace in observer.traces.items():
             if self._forgets(slot):
                 continue
-            encoder = encoders[observer.survey(slot[0])]
+            encoder = encoders[observer.snapshot(slot[0])]
             encoder.found = Found()
             try:
                 change = None if trace.of_launch else self._change(slot, trace, encoder)
@@ -147,9 +147,9 @@ class Carrier(Listener):
         if not trace.made:
             change = change_of(value, trace.start, encoder)
         elif trace.changes or self._judge.is_like_weights(trace.start) or _is_small(trace.start):
-            change = 'value', encoder.survey.digest(trace.start), encoder.encode(value)
+            change = 'value', encoder.snapshot.digest(trace.start), encoder.encode(value)
         else:
-            return 'large', encoder.survey.digest(trace.start)  # it is only compared
+            return 'large', encoder.snapshot.digest(trace.start)  # it is only compared
         # A hook may read a new key from time to time, where a model gets the names of new samples.
         kept = trace.note_texts(value) if observer.owner(slot[0]).startswith('model') else {
             text for place, text in texts_in(value).items() if not place.endswith(']')}
@@ -216,13 +216,13 @@ class Carrier(Listener):
             if change[0] == 'large' or (why and (slot in flagged or not partly)):
                 del changes[slot]
         gaps = self._hold_back(changes, traces, calls, reasons, replayed)
-        decoders = {survey: Decoder(survey) for survey in observer.surveys}
+        decoders = {snapshot: Decoder(snapshot) for snapshot in observer.snapshots}
         for slot, change in changes.items():
-            survey, trace = observer.survey(slot[0]), traces[slot]
-            if not trace.changes and change[1] == survey.digest(trace.start):
+            snapshot, trace = observer.snapshot(slot[0]), traces[slot]
+            if not trace.changes and change[1] == snapshot.digest(trace.start):
                 continue  # this launch has made the same value
             try:
-                value = Merge(decoders[survey], self._run.device, heeds[slot]).value(
+                value = Merge(decoders[snapshot], self._run.device, heeds[slot]).value(
                     change, observer.value(slot), trace.start)
                 observer.holder(slot[0]).put(slot[1], value)
             except Exception as error:
@@ -261,13 +261,14 @@ class Carrier(Listener):
     def _rehearse(self, slot: Slot, change: Any, heeds: bool, edits: Edits) -> tuple[str, bool]:
         """What stands in the way of restoring it, if anything, and whether a part comes back."""
         observer = self._observer
-        survey, start, live = observer.survey(slot[0]), observer.start(slot), observer.value(slot)
+        snapshot = observer.snapshot(slot[0])
+        start, live = observer.start(slot), observer.value(slot)
         if change[0] == 'large':
-            return '' if change[1] == survey.digest(start) else 'is made with other values', False
-        merge = Merge(Decoder(survey, rehearse=True), self._run.device, heeds)
+            return '' if change[1] == snapshot.digest(start) else 'is made with other values', False
+        merge = Merge(Decoder(snapshot, rehearse=True), self._run.device, heeds)
         try:
             value = merge.value(change, live, start)
-            if survey is observer.state and edits.may_reshape(change, value, live):
+            if snapshot is observer.state and edits.may_reshape(change, value, live):
                 raise MisfitError('its shape may follow from the old batch size or config')
         except Exception as error:
             return f'is not restored, because {error}', False

@@ -6,7 +6,7 @@ from typing import Callable, Collection, Container, Dict, Mapping, Optional
 from ...base.bytecode import Code, own_code
 from .holders import GONE
 from .observer import Call, Observer, Trace
-from .survey import Keyed, Slot
+from .snapshot import Keyed, Slot
 
 Dropped = Dict[Slot, Optional[Slot]]  # each with the attribute that it goes with, if there is one
 
@@ -20,7 +20,7 @@ class Companions:
         self._forgets, self._replayed = forgets, replayed
 
     def of_the_missing(self, calls: list[Call], kept: Collection[Slot]) -> Dropped:
-        """Those of `kept` that must start afresh too, so that their code runs again."""
+        """Returns those of `kept` that must start afresh too, so that their code runs again."""
         left = set(kept)
         dropped: Dropped = {}
         for slot, trace in self._traces.items():

@@ -8,7 +8,7 @@ from ...base.contents import digest, leaves
 from ...run.protocol import Run
 from .launch_values import is_time
 from .observer import SET_UP, SWITCH, Call, Observer, Trace, foreign_hooks
-from .survey import Array, Slot, kinds_in, marks_in
+from .snapshot import Array, Slot, kinds_in, marks_in
 
 _SETTINGS = '_mm_trainhooks_settings'  # on the runner, which may train again in this process
 _LENGTHS = {'max_epochs', 'max_iters', '_max_epochs', '_max_iters'}
@@ -61,13 +61,13 @@ class Judge:
         return {path: self._digests(path) for path in sorted(paths)}
 
     def _digests(self, path: str) -> tuple[str, str]:
-        """Of the plain values that an owner was built with, and of its tensors."""
+        """Hashes the plain values that an owner was built with, and of its tensors."""
         observer = self._observer
         if path not in self._settings and observer.has(path):
             built = observer.as_built
-            survey = built if path in built.holders else observer.survey(path)
-            code = own_code(survey.holders[path].kind)
-            marks = list(survey.with_contents(tuple(survey.starts[path].values())))
+            snapshot = built if path in built.holders else observer.snapshot(path)
+            code = own_code(snapshot.holders[path].kind)
+            marks = list(snapshot.with_contents(tuple(snapshot.starts[path].values())))
             self._settings[path] = digest(ascii([
                 mark for mark in marks if type(mark) in (bool, int, float, str) and (
                     observer.launch.is_literal(mark, code) if type(mark) is str

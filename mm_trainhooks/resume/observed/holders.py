@@ -52,7 +52,7 @@ class Holder:
         self._first_parameters = set(torch_internals.module_parts(instance)[1] if in_model else ())
 
     def label(self, name: str) -> str:
-        """As `forget` takes it."""
+        """Returns the name as `forget` takes it."""
         return f'{self.kind.__name__}.{_bare(name)}'
 
     def spellings(self, name: str) -> set[str]:

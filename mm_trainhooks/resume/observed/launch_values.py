@@ -34,7 +34,7 @@ def is_handle(value: Any) -> bool:
 
 
 def texts_in(value: Any) -> dict[str, Any]:
-    """By their places in `value`."""
+    """Gives the texts by their places in `value`."""
     with contextlib.suppress(Exception):  # looking at an object must never break a job
         return {place: leaf for place, leaf in itertools.islice(leaves(value), _MOST_LEAVES)
                 if type(leaf) in (str, bytes)}
@@ -42,7 +42,7 @@ def texts_in(value: Any) -> dict[str, Any]:
 
 
 def are_predictions(value: Any) -> bool:
-    """For what a validation has filled. That gives one score, or one dict of scores or weights."""
+    """Whether a validation has filled it with more than a score, or a dict of scores or weights."""
     if issubclass(type(value), dict):
         return any(issubclass(type(each), (list, tuple, dict, np.ndarray)) and not (
             type(each) in (list, tuple) and attributes.ATOMS.issuperset(map(type, each)))

@@ -13,35 +13,35 @@ import torch
 from ...base.attributes import ATOMS
 from ...base.contents import checksum
 from .holders import GONE
-from .survey import Array, Keyed, Survey, keyed
+from .snapshot import Array, AttributeSnapshot, Keyed, keyed
 from .values import Decoder, Encoder
 
 
 def change_of(value: Any, start: Any, encoder: Encoder) -> Any:
     """`start` is a mark. What training has left alone stays out of the file."""
-    survey = encoder.survey
-    items, name = keyed(value), survey.name_of(value)
+    snapshot = encoder.snapshot
+    items, name = keyed(value), snapshot.name_of(value)
     if (items is not None and type(start) is Keyed and start.items
             and start.kind == type(value).__name__ and name in (start.name, None)
             and (isinstance(value, dict) or len(items) == len(start.items))):
         encoder.found.keys += [key for key in items if key not in start.items]
         return 'keys', name is not None, list(start.items), [
-            (key, None if survey.mark(item) == start.items.get(key, GONE) else
+            (key, None if snapshot.mark(item) == start.items.get(key, GONE) else
              change_of(item, start.items.get(key, GONE), encoder))
             for key, item in items.items()]
-    if type(start) is Array and _is_moved(value, start, survey):
+    if type(start) is Array and _is_moved(value, start, snapshot):
         return 'moved', value.dtype, value.device.type != 'cpu'
-    return 'value', survey.digest(start), encoder.encode(value)
+    return 'value', snapshot.digest(start), encoder.encode(value)
 
 
-def _is_moved(value: Any, start: Array, survey: Survey) -> bool:
-    now, first = survey.mark(value), survey.find(start.name)
+def _is_moved(value: Any, start: Array, snapshot: AttributeSnapshot) -> bool:
+    now, first = snapshot.mark(value), snapshot.find(start.name)
     if type(now) is not Array or not (now.device and start.device) or now.shape != start.shape or (
             (now.dtype, now.device) == (start.dtype, start.device)):
         return False
     if now.dtype == start.dtype:
         return now.checksum == start.checksum
-    return survey.mark(first) == start and checksum(first.to(value.dtype)) == now.checksum
+    return snapshot.mark(first) == start and checksum(first.to(value.dtype)) == now.checksum
 
 
 class Merge:
@@ -60,7 +60,7 @@ class Merge:
                 isinstance(live, dict) or len(start.items) == len(details[1])):
             return self._items(live, start, *details)
         if tag == 'value' and (details[0] is None or not self._heeds_start
-                               or details[0] == self._decoder.survey.digest(start)):
+                               or details[0] == self._decoder.snapshot.digest(start)):
             return self._decoder.decode(details[1])
         self.met_an_edit = True
         return live

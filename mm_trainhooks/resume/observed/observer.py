@@ -8,13 +8,13 @@ import torch
 
 from ...base import attributes, torch_internals
 from ...base.bytecode import Code, own_code, stock_code
-from ...base.known_classes import BOOKKEEPERS, ON_ANY_STEPPER
+from ...base.known_classes import BOOKKEEPERS, ON_ANY_STEPPER, START_OF_ESTIMATE
 from ...base.patching import class_names, has_state, numbered
 from ...run.events import Listener, Step
 from ...run.protocol import Run
 from .holders import GONE, TRAINABLE, Holder
 from .launch_values import LaunchValues, are_predictions, texts_in
-from .survey import Array, Keyed, Slot, Survey, kinds_in
+from .snapshot import Array, AttributeSnapshot, Keyed, Slot, kinds_in
 
 SET_UP, SWITCH = 'set-up', 'switch'
 # What the runners with cancel keep for a launch, and what MMCV's set in some versions only.
@@ -67,7 +67,7 @@ class Call:
 
 
 def foreign_hooks(run: Run) -> dict[str, Any]:
-    """Those of the project and its toolbox."""
+    """Returns the hooks of the project and its toolbox."""
     return numbered('hook', [hook for hook in run.hooks
                              if not attributes.is_the_stacks(type(hook))])
 
@@ -95,9 +95,9 @@ class Observer(Listener):
     def __init__(self, run: Run) -> None:
         self._run = run
         self.began = False
-        self.as_built = self.state = self._survey_state()
-        self.settings = Survey(attributes.is_machinery)
-        self.data = Survey(attributes.is_machinery)
+        self.as_built = self.state = self._snapshot_state()
+        self.settings = AttributeSnapshot(attributes.is_machinery)
+        self.data = AttributeSnapshot(attributes.is_machinery)
         self.launch = LaunchValues(run)
         self.made: dict[Slot, str] = {}
         self.traces: dict[Slot, Trace] = {}
@@ -110,17 +110,17 @@ class Observer(Listener):
         self._validating = False
 
     @property
-    def surveys(self) -> tuple[Survey, ...]:
+    def snapshots(self) -> tuple[AttributeSnapshot, ...]:
         return self.state, self.settings, self.data
 
     def has(self, path: str) -> bool:
-        return any(path in each.holders for each in self.surveys)
+        return any(path in each.holders for each in self.snapshots)
 
-    def survey(self, path: str) -> Survey:
-        return next(each for each in self.surveys if path in each.holders)
+    def snapshot(self, path: str) -> AttributeSnapshot:
+        return next(each for each in self.snapshots if path in each.holders)
 
     def holder(self, path: str) -> Holder:
-        return self.survey(path).holders[path]
+        return self.snapshot(path).holders[path]
 
     def owner(self, path: str) -> str:
         """The layer, the hook or the runner to which an object belongs."""
@@ -134,38 +134,43 @@ class Observer(Listener):
         return self.holder(slot[0]).fields().get(slot[1], GONE)
 
     def start(self, slot: Slot) -> Any:
-        return self.traces[slot].start if slot in self.traces else self.survey(slot[0]).start(slot)
+        if slot in self.traces:
+            return self.traces[slot].start
+        return self.snapshot(slot[0]).start(slot)
 
     def canonical(self, slot: Slot) -> Slot:
         """Another launch may have met its object in another place first."""
         path, name = slot
         return path if self.has(path) else self.state.name_of(self.state.find(path)) or path, name
 
-    def _survey_state(self) -> Survey:
+    def _snapshot_state(self) -> AttributeSnapshot:
         run = self._run
-        survey = Survey(_outside_state, run.model, {
+        snapshot = AttributeSnapshot(_outside_state, run.model, {
+            # Stored files may name a hook by its place. New ones use the names of the next line,
+            # which stay the same when the config gains a hook.
             **{f'any hook.{number}': hook for number, hook in enumerate(run.hooks)},
+            **numbered('any hook', run.hooks),
             **run.steppers,
             'the model': run.model, 'the wrapped model': run.wrapped_model,
             'the logger': run.logger, 'the loader': run.loader, 'the dataset': run.loader.dataset,
             **run.machinery})
-        survey.add_model()
+        snapshot.add_model()
         for path, stepper in run.steppers.items():
             kind = type(stepper)
             if not attributes.is_the_stacks(kind) and attributes.package_of(kind) != 'torch':
-                survey.add(Holder(path, stepper,
+                snapshot.add(Holder(path, stepper,
                                   ignored=stock_code(kind).assigned | ON_ANY_STEPPER))
-        self._add_hooks(survey, run.drivers)
-        survey.settle()
-        return survey
+        self._add_hooks(snapshot, run.drivers)
+        snapshot.settle()
+        return snapshot
 
-    def _add_hooks(self, survey: Survey, drivers: dict[str, Any]) -> None:
+    def _add_hooks(self, snapshot: AttributeSnapshot, drivers: dict[str, Any]) -> None:
         for path, owner in {**foreign_hooks(self._run), **drivers}.items():
-            if path not in survey.holders and not has_state(owner):  # or it has declared its state
-                survey.add(Holder(path, owner, ignored=stock_code(type(owner)).assigned | (
+            if path not in snapshot.holders and not has_state(owner):  # or it declares its state
+                snapshot.add(Holder(path, owner, ignored=stock_code(type(owner)).assigned | (
                     _NOT_THE_RUNNERS_STATE if path in drivers else frozenset())))
 
-    def _survey_settings(self) -> None:
+    def _snapshot_settings(self) -> None:
         """What the stack gives its hooks and wrappers before training, and then only reads."""
         run = self._run
         hooks = [hook for hook in run.hooks if not isinstance(hook, Listener)]
@@ -176,7 +181,8 @@ class Observer(Listener):
                       if name in code.assigned - code.reassigned - ON_ANY_STEPPER}
             self.settings.add(Holder(path, owner, only=[
                 name for name, value in fields.items()
-                if (type(value) in (bool, int, float) if keeps_books else _is_setting(value))]))
+                if (type(value) in (bool, int, float) and name != START_OF_ESTIMATE
+                    if keeps_books else _is_setting(value))]))
             for name, value in fields.items():  # as EMAHook's average
                 if isinstance(value, torch.nn.Module) and not self.state.name_of(value):
                     self.settings.add(Holder(f'{path}.{name}', value, only=[
@@ -184,19 +190,19 @@ class Observer(Listener):
                         if type(value) in (int, float)]))
         self.settings.settle()
 
-    def _survey_data(self) -> list[Slot]:
+    def _snapshot_data(self) -> list[Slot]:
         run = self._run
         hooks, self._loader = foreign_hooks(run), run.loader
-        self.data = Survey(attributes.is_machinery,
+        self.data = AttributeSnapshot(attributes.is_machinery,
                            given={'model': run.model, **run.machinery, **hooks})
         if hooks:
             self.data.add(Holder('data', run.loader, ignored=frozenset({'_iterator'})))
         return self.data.settle()
 
     def begin(self) -> None:
-        early, self.state, self.began = self.as_built.starts, self._survey_state(), True
-        self._survey_settings()
-        self._survey_data()
+        early, self.state, self.began = self.as_built.starts, self._snapshot_state(), True
+        self._snapshot_settings()
+        self._snapshot_data()
         self._note_made([(path, name) for path, marks in self.state.starts.items()
                          for name, mark in marks.items()
                          if mark != early.get(path, {}).get(name, GONE)], SET_UP)
@@ -209,13 +215,13 @@ class Observer(Listener):
     def _note_made(self, slots: list[Slot], how: str) -> None:
         """A later launch makes these from other weights, so what may follow from those is kept."""
         for path, name in slots:
-            holder, survey = self.holder(path), self.survey(path)
-            self.made[path, name], start = how, survey.start((path, name))
+            holder, snapshot = self.holder(path), self.snapshot(path)
+            self.made[path, name], start = how, snapshot.start((path, name))
             kinds = kinds_in(start)
             measured = {Array} if holder.is_module else {Array, float, 'nest'}
             if (path, name) in self.traces:
                 self.traces[path, name].start, self.traces[path, name].made = start, how
-            elif (survey is self.state or path.startswith('data.dataset')) and (
+            elif (snapshot is self.state or path.startswith('data.dataset')) and (
                     kinds & measured or (type(start) is int and path.count('.') == 2
                                          and path.startswith('hook.'))):
                 self.traces[path, name] = Trace(start, made=how)
@@ -229,7 +235,7 @@ class Observer(Listener):
         made = self.state.settle(slot for slot in slots if slot[0] in self.state.holders)
         if self._loader is not self._run.loader or any(
                 path in self.data.holders for path, _ in slots):
-            made += self._survey_data()
+            made += self._snapshot_data()
         self._note_made(made, SWITCH)
         for slot in [slot for slot in self.traces if not self.has(slot[0])]:
             del self.traces[slot]
@@ -324,9 +330,9 @@ class Observer(Listener):
 
     def adopt(self, traces: dict[Slot, Trace], calls: list[Call]) -> None:
         """These attributes were just restored, and have this history."""
-        for survey in self.surveys:
-            survey.sums.clear()
-            survey.changes({slot for slot, trace in traces.items() if trace.busy})
+        for snapshot in self.snapshots:
+            snapshot.sums.clear()
+            snapshot.changes({slot for slot, trace in traces.items() if trace.busy})
         self.traces.update(traces)
         self.calls = [*calls, *(call for call in self.calls
                                 if not traces.keys() >= {*call.born, *call.flags})]

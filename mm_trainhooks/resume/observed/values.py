@@ -1,7 +1,7 @@
 """Turns an attribute's value into plain data, and back.
 
-A value that is not an atom is a tuple `(tag, name, ...)`. If the survey knows the object, `name` is
-its name there, and it is refilled in place, so that all who hold it see the change. The name of
+A value that is not an atom is a tuple `(tag, name, ...)`. If the snapshot knows the object, `name`
+is its name there, and it is refilled in place, so that all who hold it see the change. The name of
 a new object begins with `+`, and lets two attributes share it again.
 
 Nothing in a file names a function, or a class whose instances can be called.
@@ -12,9 +12,7 @@ import array
 import collections
 import datetime
 import enum
-import functools
 import queue
-import sys
 import types
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -27,10 +25,10 @@ from ...base import attributes, generators, torch_internals
 from ...base.attributes import ATOMS
 from ...base.contents import bytes_in, has_values
 from ...base.known_classes import SCHEDULERS
-from ...checkpoints.objects import holds_data
+from ...checkpoints.objects import holds_data, loaded_class
 from . import nests
 from .holders import GONE, Structure
-from .survey import Survey, class_key, holds_items, is_declared, items_of
+from .snapshot import AttributeSnapshot, class_key, holds_items, is_declared, items_of
 
 _BUILT_IN = {class_key(kind): kind for kind in (
     list, tuple, set, frozenset, dict, int, float, collections.deque, collections.OrderedDict,
@@ -63,13 +61,11 @@ class MisfitError(Exception):
     """The saved value has no place in this launch."""
 
 
-def _find_class(survey: Survey, key: str) -> Any:
+def _find_class(snapshot: AttributeSnapshot, key: str) -> Any:
     """Among those that are loaded. Nothing is imported."""
     module, _, name = key.partition(':')
-    kind = _BUILT_IN.get(key) or survey.classes.get(key) or functools.reduce(
-        lambda owner, part: getattr(owner, '__dict__', {}).get(part), name.split('.'),
-        sys.modules.get(module))
-    return kind if isinstance(kind, type) and holds_data(kind) else None
+    kind = _BUILT_IN.get(key) or snapshot.classes.get(key) or loaded_class(module, name)
+    return kind if kind is not None and holds_data(kind) else None
 
 
 def _plain_base(kind: type) -> Any:
@@ -90,8 +86,8 @@ def _layout(tensor: torch.Tensor) -> Any:
 
 
 class Encoder:
-    def __init__(self, survey: Survey) -> None:
-        self.survey = survey
+    def __init__(self, snapshot: AttributeSnapshot) -> None:
+        self.snapshot = snapshot
         self._new: dict[int, tuple[str, Any]] = {}
         self._open: set[int] = set()
         self.found = Found()
@@ -111,14 +107,14 @@ class Encoder:
             raise UnsaveableError('an object that refers to itself')
         self._open.add(id(value))
         try:
-            return self._encode_object(value, kind, self.survey.name_of(value))
+            return self._encode_object(value, kind, self.snapshot.name_of(value))
         finally:
             self._open.discard(id(value))
 
     def _encode_object(self, value: Any, kind: Any, known: str | None) -> Any:
-        survey = self.survey
+        snapshot = self.snapshot
         name = known or self._new_name(value)
-        if known in survey.holders or survey.is_given(value):
+        if known in snapshot.holders or snapshot.is_given(value):
             return 'known', known
         if issubclass(kind, torch.Tensor) and has_values(value):
             return self._encode_tensor(value, name, known is not None)
@@ -151,7 +147,7 @@ class Encoder:
             return 'declared', name, self.encode(value.state_dict())
         if known and (not hasattr(kind, '__next__') or hasattr(kind, 'fileno')):
             return 'known', known
-        if _find_class(survey, class_key(kind)) is kind:
+        if _find_class(snapshot, class_key(kind)) is kind:
             if issubclass(kind, enum.Enum) and value.name in kind.__members__:
                 return 'enum', None, class_key(kind), value.name
             if kind is types.SimpleNamespace or (_plain_base(kind) and _is_its_fields(kind)):
@@ -165,7 +161,7 @@ class Encoder:
 
     def _encode_items(self, items: list[Any]) -> Any:
         plain = len(items) > nests.LONG and not (
-            isinstance(items[0], torch.Tensor) and self.survey.weight_behind(items[0]))
+            isinstance(items[0], torch.Tensor) and self.snapshot.weight_behind(items[0]))
         stored = nests.columns(items) if plain else None
         if stored is None:
             return list(map(self.encode, items))
@@ -183,15 +179,15 @@ class Encoder:
         return {name: self.encode(item) for name, item in attributes.fields_of(value).items()}
 
     def _encode_tensor(self, tensor: torch.Tensor, name: str, known: bool) -> Any:
-        behind, late = self.survey.weight_behind(tensor), []
+        behind, late = self.snapshot.weight_behind(tensor), []
         if behind is not None:
             key, weight = behind
-            if tensor is weight and self.survey.is_late(key):
+            if tensor is weight and self.snapshot.is_late(key):
                 late = [key]
                 name = self._new_name(tensor)
             elif known:
                 return 'known', name
-            elif not self.survey.is_late(key) and _layout(tensor) == _layout(weight):
+            elif not self.snapshot.is_late(key) and _layout(tensor) == _layout(weight):
                 return 'weight', None, key, tensor is weight
         if self._noted(tensor).is_sparse:
             sparse = tensor.detach().coalesce()
@@ -222,7 +218,7 @@ class Encoder:
                 raise UnsaveableError('a defaultdict with a factory of its own')
             return ('container', name if not known else None, class_key(kind), encoded,
                     class_key(factory) if factory else getattr(value, 'maxlen', None))
-        if _find_class(self.survey, class_key(kind)) is kind and _plain_base(kind):
+        if _find_class(self.snapshot, class_key(kind)) is kind and _plain_base(kind):
             return 'object', name, class_key(kind), self._fields(value), encoded
         raise UnsaveableError(f'a {kind.__name__}', value)
 
@@ -230,8 +226,8 @@ class Encoder:
 class Decoder:
     """With `rehearse`, it raises MisfitError where it would, and changes no known object."""
 
-    def __init__(self, survey: Survey, rehearse: bool = False) -> None:
-        self.survey = survey
+    def __init__(self, snapshot: AttributeSnapshot, rehearse: bool = False) -> None:
+        self.snapshot = snapshot
         self.rehearse = rehearse
         self._new: dict[str, Any] = {}
         self._weights: dict[str, torch.Tensor] | None = None
@@ -244,7 +240,7 @@ class Decoder:
             return self._new[name]
         live = None
         if name is not None and not name.startswith('+'):
-            live = self.survey.find(name)
+            live = self.snapshot.find(name)
             if live is None and tag not in ('tensor', 'array', 'raw', 'objects', 'python_array'):
                 raise MisfitError(f'this launch has no {name}')
         value = getattr(self, f'_decode_{tag}')(live, *details)
@@ -253,7 +249,7 @@ class Decoder:
         return value
 
     def _class(self, key: str) -> Any:
-        kind = _find_class(self.survey, key)
+        kind = _find_class(self.snapshot, key)
         if kind is None:
             raise MisfitError(f'the class {key} is not loaded')
         return kind
@@ -280,7 +276,7 @@ class Decoder:
         return members[member]
 
     def _weight(self, key: str) -> Any:
-        self._weights = self._weights or self.survey.model_tensors()
+        self._weights = self._weights or self.snapshot.model_tensors()
         return self._weights.get(key)
 
     def _decode_weight(self, live: None, key: str, itself: bool) -> Any:
@@ -394,7 +390,7 @@ class Decoder:
         return kind(dict(items) if issubclass(kind, dict) else items)
 
     def _decode_record(self, live: None, key: str, nodes: list[Any], fields: list[str]) -> Any:
-        kind = _find_class(self.survey, key)
+        kind = _find_class(self.snapshot, key)
         if getattr(kind, '_fields', None) != tuple(fields):  # it was defined inside a function
             kind = _record_class('Record', fields, rename=True)
         return tuple.__new__(kind, self._items(nodes, False))

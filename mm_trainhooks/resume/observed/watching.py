@@ -14,7 +14,7 @@ from ...run.protocol import Run
 from .holders import GONE
 from .launch_values import is_handle
 from .observer import Call, Observer
-from .survey import Keyed, Slot
+from .snapshot import Keyed, Slot
 from .values import Encoder, UnsaveableError
 
 GROUPS = "the optimizer's groups"
@@ -129,15 +129,15 @@ class Watcher:
         """The layers, pipelines and the like that it made, which no file can hold."""
         observer, slots = self._observer, []
         for path, name in call.slots:
-            survey, holder = observer.survey(path), observer.holder(path)
-            encoder = Encoder(survey)
+            snapshot, holder = observer.snapshot(path), observer.holder(path)
+            encoder = Encoder(snapshot)
             try:
                 encoder.encode(observer.value((path, name)))
-                rebuilt = survey is observer.data and encoder.found.size > _MOST_BYTES_IN_DATA
+                rebuilt = snapshot is observer.data and encoder.found.size > _MOST_BYTES_IN_DATA
             except Exception as error:
                 cause = error.value if isinstance(error, UnsaveableError) else None
                 rebuilt = not is_handle(cause) and not hasattr(type(cause), '__next__') and (
-                    survey is observer.data or holder.lineage[-1].in_model
+                    snapshot is observer.data or holder.lineage[-1].in_model
                     or isinstance(cause, (torch.nn.Module, torch.optim.Optimizer)))
             slots += [(path, name)] * rebuilt
         return slots

@@ -15,7 +15,7 @@ from .hook import EngineHook
 PUBLIC: dict[str, type] = {}
 
 for _registry, _classes in (
-    (HOOKS, [adapt(hook, EngineHook, 'mm_trainhooks') for hook in hooks.PUBLIC]),
+    (HOOKS, [adapt(hook, EngineHook, 'mm_trainhooks') for hook in hooks.PUBLIC.values()]),
     (DATA_SAMPLERS, SAMPLERS),
     (RUNNERS, [runners.EpochRunnerWithCancel, runners.IterBasedRunnerWithCancel]),
     (LOOPS, [runners.EpochBasedTrainLoopWithCancel, runners.IterBasedTrainLoopWithCancel]),

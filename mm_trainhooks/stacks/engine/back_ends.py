@@ -1,6 +1,7 @@
 """Every use of a private attribute of MMEngine's visualization back ends, which have no others."""
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from ...base.patching import Patches
@@ -9,7 +10,7 @@ WANDB_MODULE, MLFLOW_MODULE = '_wandb', '_mlflow'
 
 
 def of(visualizer: Any) -> dict[str, Any]:
-    """By name. The visualizer's own dict."""
+    """Returns the visualizer's own dict of its back ends, by name."""
     return getattr(visualizer, '_vis_backends', {})
 
 
@@ -67,5 +68,21 @@ def mlflow_settings(backend: Any) -> tuple[str | None, str | None, dict[str, Any
 
 
 def start_mlflow(backend: Any, store: str | None) -> None:
-    """Without its parameters, which the run may already have."""
+    """Starts the back end without logging its parameters, which the run may already have."""
     _start(backend, _params=None, _save_dir=store or folder(backend))
+
+
+def clearml_arguments(backend: Any) -> dict[str, Any]:
+    return dict(backend._init_kwargs or {})
+
+
+def source_file(backend: Any) -> str:
+    """Returns the file of the method that opens its tracker."""
+    return inspect.getabsfile(backend._init_env)
+
+
+def start_clearml(backend: Any, arguments: dict[str, Any], config: Any) -> None:
+    before = getattr(backend, '_task', None)
+    _start(backend, _init_kwargs=arguments)
+    if config and backend._task is not before:
+        backend.add_config(config)

@@ -12,6 +12,7 @@ from mmengine.device import get_device
 from mmengine.registry import HOOKS, RUNNERS
 from mmengine.runner import Runner
 
+from ...base import hook_table
 from ..registration import SCOPE
 
 __all__ = ['Config', 'DictAction']
@@ -31,8 +32,10 @@ def load(path: str, options: dict[str, Any] | None = None, work_dir: str | None 
     return cfg
 
 
-def has_hook(cfg: Config, name: str) -> bool:
-    return any(_is_ours(cfg, entry, name) for entry in cfg.get('custom_hooks') or ())
+def resumes_itself(cfg: Config) -> bool:
+    ours = [(name, entry if isinstance(entry, dict) else {}) for name in hook_table.HOOKS
+            for entry in cfg.get('custom_hooks') or () if _is_ours(cfg, entry, name)]
+    return any(hook_table.HOOKS[name].resumes for name in (*dict(ours), *hook_table.implied(ours)))
 
 
 def _is_ours(cfg: Config, entry: Any, name: str) -> bool:

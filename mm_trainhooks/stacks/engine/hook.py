@@ -13,7 +13,7 @@ from ...base.patching import Patches, callers
 from ...run import UnsupportedError
 from ...run.events import Listener
 from .. import common
-from ..registration import report_clashes
+from ..registration import add_recommended, report_clashes
 from . import internals
 from .run import ATTACHED, EngineRun
 from .state import read_checkpoint
@@ -39,6 +39,7 @@ class EngineHook(Hook):
                     f'mm_trainhooks does not support {type(runner).__name__}, nor the FSDP, '
                     'DeepSpeed and ColossalAI strategies that it runs. Use Runner.')
             report_clashes(HOOKS, runner, runner.default_scope and runner.default_scope.scope_name)
+            add_recommended(runner, HOOKS.get)
             EngineRun(runner).open()
 
     def before_train(self, runner: Any) -> None:

@@ -1,6 +1,7 @@
 """Every use of a private attribute of MMEngine, with its reason."""
 from __future__ import annotations
 
+import sys
 from typing import Any, Callable
 
 from mmengine.optim import OptimWrapperDict
@@ -45,7 +46,7 @@ def randomness(runner: Any) -> dict[str, Any]:
 
 
 def train_loader_config(runner: Any) -> Any:
-    """As given to the runner: a dict, or a DataLoader that cannot be built again."""
+    """Returns what the runner was given: a dict, or a DataLoader that cannot be built again."""
     return runner._train_dataloader
 
 
@@ -82,6 +83,11 @@ def is_accumulating(wrapper: Any) -> bool:
     return getattr(wrapper, '_accumulative_counts', 1) > 1 and not wrapper.should_update()
 
 
+def accumulation(wrapper: Any) -> int:
+    """The wrapper has no public attribute for its `accumulative_counts`."""
+    return getattr(wrapper, '_accumulative_counts', 1)
+
+
 def backward_count(wrapper: Any) -> Attributes:
     """It times the accumulation, and inside an OptimWrapperDict stock resume leaves it at 0."""
     return Attributes(wrapper, '_inner_count')
@@ -113,3 +119,13 @@ def scheduler_functions() -> dict[str, Any]:
 def settings_of(config: Any) -> dict[str, Any]:
     """The public `to_dict` turns a pure-Python config's classes into strings that may not build."""
     return config._to_lazy_dict()
+
+
+def to_cpu(results: Any) -> Any:
+    """`BaseMetric.evaluate` does this before it calls `compute_metrics`."""
+    return sys.modules['mmengine.evaluator.metric']._to_cpu(results)
+
+
+def replace_collection(patches: Patches, collect: Callable[..., Any]) -> None:
+    """Metrics import `collect_results` by name, and that looks this function up in its module."""
+    patches.set(sys.modules['mmengine.dist.dist'], 'collect_results_cpu', collect)

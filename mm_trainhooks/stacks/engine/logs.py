@@ -5,7 +5,6 @@ import functools
 import glob
 import importlib
 import os
-import shutil
 import time
 from pathlib import Path
 from typing import Any, Callable
@@ -15,12 +14,15 @@ from mmengine.hooks import LoggerHook
 from ...base import files
 from ...base.arguments import is_url
 from ...base.patching import class_names
+from ...logs.clearml_task import ClearmlTask
 from ...logs.journal import SOME_VALIDATION, Moment, timestamp_in
-from ...logs.keeper import LogKeeper, Places
 from ...logs.mlflow_run import MlflowRun, follow_move
-from ...logs.origin import UNKNOWN_LAUNCH
+from ...logs.resumer import LogResumer, Places
+from ...logs.sent_rows import SentRow, numbers_in
+from ...logs.source_run import UNKNOWN_LAUNCH
 from ...logs.wandb_run import WandbRun
 from ...run.protocol import Run
+from ...validation import records as validations
 from . import back_ends
 
 
@@ -28,7 +30,7 @@ def _folders(work_dir: Path) -> list[Path]:
     return list(map(Path, glob.glob(os.path.join(glob.escape(str(work_dir)), '*', ''))))
 
 
-class EngineLogKeeper(LogKeeper):
+class EngineLogResumer(LogResumer):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._runner = run.runner
@@ -101,23 +103,41 @@ class EngineLogKeeper(LogKeeper):
             return step, 1
         return (step * len(self.run.loader), 1) if self.run.by_epoch else SOME_VALIDATION
 
+    def scored_validations(self) -> list[validations.Validation]:
+        return validations.read(self.run.work_dir)
+
+    def as_sent(self, row: dict[str, Any], last_iteration: int) -> SentRow | None:
+        moment, values = self.moment_of_row(row), numbers_in(row)
+        if moment is None:
+            return None
+        exact = 'iter' in row or (moment[1] and moment != SOME_VALIDATION)
+        return SentRow(moment[0] if exact else last_iteration, int(values.pop('step')), values,
+                       is_training='iter' in row, is_guess=not exact)
+
     def open_trackers(self) -> None:
-        for kind, module, tracker, start in (('Wandb', 'wandb', WandbRun, self._start_wandb),
-                                             ('MLflow', 'mlflow', MlflowRun, self._start_mlflow)):
+        for kind, tracker, start in (('Wandb', WandbRun, self._start_wandb),
+                                     ('MLflow', MlflowRun, self._start_mlflow),
+                                     ('ClearML', ClearmlTask, self._start_clearml)):
             for name, backend in self._back_ends(kind).items():
-                key = module if kind == 'Wandb' else (
-                    f'{module} {back_ends.mlflow_settings(backend)[1] or "Default"}')
+                module = key = kind.lower()
+                if kind == 'MLflow':
+                    key += f' {back_ends.mlflow_settings(backend)[1] or "Default"}'
                 each = tracker(self.run, importlib.import_module(module), self.record.trackers, key)
                 self._tracked.append(name)
                 if not self.start_tracker(each, functools.partial(start, each, backend)):
                     del back_ends.of(self._runner.visualizer)[name]
+
+    def _start_clearml(self, tracker: Any, backend: Any) -> None:
+        tracker.open(back_ends.clearml_arguments(backend),
+                     functools.partial(back_ends.start_clearml, backend, config=self._runner.cfg),
+                     back_ends.source_file(backend) if back_ends.is_started(backend) else None)
 
     def _start_wandb(self, tracker: Any, backend: Any) -> None:
         arguments = back_ends.wandb_arguments(backend)
         tracker.open(arguments, functools.partial(back_ends.start_wandb, backend,
                                                   config=self._runner.cfg),
                      arguments['dir'] if back_ends.is_started(backend) else None)
-        tracker.stand_in(backend, back_ends.WANDB_MODULE)
+        tracker.intercept(backend, back_ends.WANDB_MODULE)
         if '*' not in back_ends.wandb_metrics(backend):
             tracker.plot_by_iteration()
 
@@ -129,15 +149,21 @@ class EngineLogKeeper(LogKeeper):
             store = str(self.run.work_dir / f'mlruns{self.records.copy}')
             follow_move(Path(store))
         if back_ends.is_started(backend):
-            launched = time.mktime(time.strptime(self._runner.timestamp, '%Y%m%d_%H%M%S'))
-            stray = tracker.replace_stray(launched, misplaced=store is not None)
-            if stray is not None and store is not None:
-                shutil.rmtree(Path(folder, stray.info.experiment_id), ignore_errors=True)
+            tracker.attempt(lambda: tracker.replace_stray(self._launched(), store and folder))
         tracker.open(functools.partial(back_ends.start_mlflow, backend, store))
-        tracker.stand_in(backend, back_ends.MLFLOW_MODULE)
+        tracker.intercept(backend, back_ends.MLFLOW_MODULE)
         tracker.log_params(params)
         if self._runner.cfg:
             backend.add_config(self._runner.cfg)
+
+    def _launched(self) -> float:
+        """A time after the runner's constructor began, and before it opened its trackers.
+
+        A script may open its own run within the timestamp's second. The log folder was filled
+        later, but its time is by the file server's clock.
+        """
+        second = time.mktime(time.strptime(self._runner.timestamp, '%Y%m%d_%H%M%S'))
+        return min(max(os.path.getmtime(self._runner.log_dir), second), second + 1)
 
     def closers(self) -> dict[str, Callable[[], Any]]:
         return {name: backend.close

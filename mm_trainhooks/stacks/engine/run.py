@@ -15,22 +15,28 @@ from ...base.patching import class_names
 from ...checkpoints import format
 from ...checkpoints.reading import UntrustedCheckpointError
 from ...data.file_backend import FileBackend
-from ...logs.keeper import LogKeeper
+from ...logs.resumer import LogResumer
 from ...logs.scalars import ScalarLog
 from ...recovery.responses import Responses
 from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
+from ...run.metrics import Metrics
 from ...run.probe import StepProbe
 from ...run.state import Checkpoint
+from ...sanity.recipe import Recipe
+from ...validation.adapter import Adapter
 from .. import cancellable, common
 from ..shared_internals import serving, wrap_local_loader
 from . import internals, loaders, schedule
 from .file_backend import EngineFileBackend
 from .history import FlatHistory
-from .logs import EngineLogKeeper
+from .logs import EngineLogResumer
+from .metrics import EngineMetrics
 from .probe import EngineProbe
+from .recipe import EngineRecipe
 from .responses import EngineResponses
 from .scalars import EngineScalarLog
 from .state import Captured, EngineState, holds_objects, read_checkpoint
+from .validation import EngineAdapter
 
 _SHARDED = {'FullyShardedDataParallel', 'FSDPModule', 'DeepSpeedEngine', 'MMDeepSpeedEngineWrapper'}
 ATTACHED = '_mm_trainhooks_run'
@@ -65,8 +71,9 @@ def _publish_without_stamp(publish: Callable[..., None], runner: Runner, path: A
 class EngineRun(Driver):
     stack = 'mmengine'
     implementations = {FileBackend: EngineFileBackend, ScalarLog: EngineScalarLog,
-                       StepProbe: EngineProbe, LogKeeper: EngineLogKeeper,
-                       Responses: EngineResponses}
+                       StepProbe: EngineProbe, LogResumer: EngineLogResumer,
+                       Responses: EngineResponses, Recipe: EngineRecipe,
+                       Metrics: EngineMetrics, Adapter: EngineAdapter}
     read_checkpoint = staticmethod(read_checkpoint)
     state: EngineState
 
@@ -187,12 +194,12 @@ class EngineRun(Driver):
 
     def throwaway_backward(self, batch: Any) -> None:
         if self.runner.cfg.get('compile'):
-            self.warn('Not bit-exact: with `compile`, the first step on three or more ranks may '
-                      'sum gradients in another order.')
+            self.not_exact('with `compile`, the first step on three or more ranks may sum '
+                           'gradients in another order')
             return
         if len(self._wrappers) > 1:
-            self.warn('Not bit-exact: with several optimizers, the first step on three or more '
-                      'ranks may sum gradients in another order.')
+            self.not_exact('with several optimizers, the first step on three or more ranks may '
+                           'sum gradients in another order')
             return
         # The bare model has no `no_sync`, so this gives autocast and still reduces.
         model: Any = self.model
@@ -263,7 +270,7 @@ class EngineRun(Driver):
         internals.set_running_iterator(self.loop, batches)
 
     def _follow_loop_iterator(self) -> None:
-        """As when mmagic's PGGAN builds a loader for each scale."""
+        """Follows a new loader, such as the one that mmagic's PGGAN builds for each scale."""
         iterator = getattr(self.loop, 'dataloader_iterator', None)
         if (internals.running_iterator(self.loop) is not self._iterator and self.resumes_itself
                 and internals.is_stock_iterator(iterator)):

@@ -8,7 +8,7 @@ from ...run.events import Position
 
 
 def flatten(schedulers: Any) -> list[Any]:
-    """Of schedulers or of their states; with an OptimWrapperDict they come as a dict of lists."""
+    """Lists schedulers or their states, which an OptimWrapperDict has as a dict of lists."""
     if isinstance(schedulers, dict):
         return [scheduler for group in schedulers.values() for scheduler in group]
     return list(schedulers or ())

@@ -280,7 +280,7 @@ class EngineState(StackState):
             try:
                 info.update({} if key in _LAUNCH_INFO else {key: objects.build(value)})
             except LookupError as error:
-                self._run.warn(f'Not bit-exact: the message hub loses {key!r}, since {error}.')
+                self._run.not_exact(f'the message hub loses {key!r}, since {error}')
         folders = [folder for _, folder in self._stock_hooks if folder is not None]
         common.relocate_paths(info, folders[0] if folders else self._run.work_dir)
         owner = self._run.find(Owner)

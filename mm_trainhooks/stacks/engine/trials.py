@@ -7,10 +7,10 @@ from mmengine.config import Config, DictAction
 from mmengine.registry import HOOKS
 from mmengine.utils import import_modules_from_strings
 
-from ...trials.profile import Surveyor
+from ...trials.profile import ProfileTrial
 from ...trials.replay.replayer import Replayer
-from ...trials.stand_in import TRIAL_HOOK
 from ...trials.trial import Plan
+from ...trials.trial_config import TRIAL_HOOK
 from ..registration import adapt
 from . import dumps, internals
 from .hook import EngineHook
@@ -24,7 +24,7 @@ def load(plan: Plan, options: dict[str, Any]) -> dict[str, Any]:
     loaded = Config.fromfile(plan.config, import_custom_modules=False)
     loaded.merge_from_dict(options)
     cfg = internals.settings_of(loaded)
-    # MMEngine leaves this out for a pure-Python config, which the stand-in is.
+    # MMEngine leaves this out for a pure-Python config, which the trial config is.
     import_modules_from_strings(**(cfg.get('custom_imports') or {'imports': None}))
     return dumps.with_classes(cfg) if plan.task == 'replay' else cfg
 
@@ -44,7 +44,7 @@ def isolate(cfg: dict[str, Any], plan: Plan) -> None:
 
 
 def register(task: str) -> None:
-    hook = {'replay': EngineReplayer, 'verify': EngineVerifier, 'profile': Surveyor}[task]
+    hook = {'replay': EngineReplayer, 'verify': EngineVerifier, 'profile': ProfileTrial}[task]
     HOOKS.register_module(TRIAL_HOOK, force=True, module=adapt(hook, EngineHook, __name__))
 
 

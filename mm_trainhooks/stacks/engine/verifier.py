@@ -6,6 +6,7 @@ import math
 from torch.utils.data import DataLoader
 
 from ...run.events import Step
+from ...run.metrics import Metrics
 from ...trials.verify.verifier import Verifier, or_else
 from .run import EngineRun
 
@@ -15,8 +16,7 @@ class EngineVerifier(Verifier):
         return isinstance(run.val_loaders[0], DataLoader)  # or it could not be cut short
 
     def steer_validation(self, run: EngineRun) -> None:
-        for metric in getattr(getattr(run.runner.val_loop, 'evaluator', None), 'metrics', ()):
-            run.patches.wrap(metric, 'compute_metrics', or_else({}, run))
+        run.shared(Metrics).wrap_computation(run.patches, or_else(None, run))
         self._tell_loop(run)
 
     def on_step_end(self, run: EngineRun, step: Step) -> None:  # type: ignore[override]

@@ -18,7 +18,8 @@ from .state import read_checkpoint
 PUBLIC: dict[str, type] = {sampler.__name__: sampler for sampler in SAMPLERS}
 
 for _registry, _classes in (
-    (HOOKS, [adapt(hook, LegacyHook, 'mm_trainhooks.legacy') for hook in hooks.PUBLIC]),
+    (HOOKS, [adapt(hook, LegacyHook, 'mm_trainhooks.legacy')
+             for hook in hooks.PUBLIC.values()]),
     (RUNNERS, [runners.EpochRunnerWithCancel, runners.IterBasedRunnerWithCancel]),
 ):
     _named = {kind.__name__: kind for kind in _classes}

@@ -9,7 +9,7 @@ from ...base.patching import Patches, callers
 from ...hooks.checkpoint_loader import CheckpointLoader as WeightLoader
 from ...run import UnsupportedError
 from .. import cancellable, common
-from ..registration import report_clashes
+from ..registration import add_recommended, report_clashes
 from ..shared_internals import is_served
 from .launch import Launch
 from .parts import HOOKS, BaseRunner, CheckpointLoader, Hook, with_served_files
@@ -102,6 +102,7 @@ class Attachment:
             run = cancellable.paused_run(self._runner)
             if run is None:
                 self.before_training()
+                add_recommended(self._runner, HOOKS.get)
                 report_clashes(HOOKS, self._runner)
                 self._launch.begin(data_loaders, workflow, args, kwargs)
                 run = LegacyRun(self._runner, self._launch)

@@ -68,3 +68,17 @@ def save_best_only_if_scored(hook: Any, patches: Patches) -> None:
 
     if hasattr(hook, '_save_ckpt'):
         patches.wrap(hook, '_save_ckpt', save)
+
+
+def wrap_saving_of_the_best(patches: Patches, hook: Any, wrapper: Callable[..., None]) -> None:
+    """Projects call this from their own `_do_evaluate`, while the scored weights are in place."""
+    patches.wrap(hook, '_save_ckpt', wrapper)
+
+
+def save_if_best(hook: Any, runner: Any, key_score: Any) -> None:
+    hook._save_ckpt(runner, key_score)
+
+
+def evaluate_now(hook: Any, runner: Any) -> None:
+    """Evaluates without our own wrappers, which follow the run."""
+    type(hook)._do_evaluate(hook, runner)

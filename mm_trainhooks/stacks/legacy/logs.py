@@ -12,19 +12,24 @@ from typing import Any, Callable
 from ...base import files
 from ...base.arguments import is_url
 from ...base.patching import Patches, class_names
+from ...logs.clearml_task import ClearmlTask
 from ...logs.journal import SOME_VALIDATION, Moment, begun_at, timestamp_in
-from ...logs.keeper import LogKeeper
 from ...logs.mlflow_run import MlflowRun
-from ...logs.origin import UNKNOWN_LAUNCH
+from ...logs.resumer import LogResumer
+from ...logs.sent_rows import SentRow, numbers_in
+from ...logs.source_run import UNKNOWN_LAUNCH
 from ...logs.wandb_run import WandbRun
 from ...run.protocol import Run
+from ...validation import records as validations
 from .parts import LoggerHook
 from .smoothing import Smoothing
 
 _JSON = '.log.json'
+# Trackers don't get these. They do get the rate, but the log's five decimals leave little of it.
+_NOT_SENT = ('epoch', 'iter', 'lr', 'memory', 'time', 'data_time')
 
 
-class LegacyLogKeeper(LogKeeper):
+class LegacyLogResumer(LogResumer):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._runner = run.runner
@@ -89,6 +94,11 @@ class LegacyLogKeeper(LogKeeper):
                    default=None)
 
     def moment_of_row(self, row: dict[str, Any]) -> Moment | None:
+        moment = self._moment(row)
+        self._has_row |= moment == (self.run.position.iter, 0)
+        return moment
+
+    def _moment(self, row: dict[str, Any]) -> Moment | None:
         if not all(isinstance(row.get(key), int) for key in ('epoch', 'iter')):
             return None
         run = self.run
@@ -96,9 +106,21 @@ class LegacyLogKeeper(LogKeeper):
             whole = run.by_epoch and all(hook.by_epoch for hook in run.evaluators)  # type: ignore[attr-defined]
             return (row['epoch'] * len(run.loader), 1) if whole else SOME_VALIDATION
         in_epoch = run.by_epoch and self._hooks('Text')[0].by_epoch
-        step = row['iter'] + ((row['epoch'] - 1) * len(run.loader) if in_epoch else 0)
-        self._has_row |= step == run.position.iter
-        return step, 0
+        return row['iter'] + ((row['epoch'] - 1) * len(run.loader) if in_epoch else 0), 0
+
+    def scored_validations(self) -> list[validations.Validation]:
+        return validations.read(self.run.work_dir)
+
+    def as_sent(self, row: dict[str, Any], last_iteration: int) -> SentRow | None:
+        moment = self._moment(row)
+        if moment is None:
+            return None
+        values = {f'{row.get("mode")}/{name}': value for name, value in numbers_in(row).items()
+                  if name not in _NOT_SENT}
+        if moment == SOME_VALIDATION:
+            return SentRow(last_iteration, None, values, is_training=False, is_guess=True)
+        step = moment[0] + moment[1]  # after an epoch, the hooks count one iteration too many
+        return SentRow(step, step, values, is_training=not moment[1])
 
     def moment_of_scalar(self, tag: str, step: int, validation: bool) -> Moment | None:
         if tag.startswith('val/'):  # after an epoch, the hooks count one iteration too many
@@ -109,18 +131,21 @@ class LegacyLogKeeper(LogKeeper):
         return None if tag.startswith(('learning_rate', 'momentum')) else (step, 0)
 
     def open_trackers(self) -> None:
-        for kind, start in (('Wandb', self._start_wandb), ('Mlflow', self._start_mlflow)):
+        for kind, start in (('Wandb', self._start_wandb), ('Mlflow', self._start_mlflow),
+                            ('ClearML', self._start_clearml)):
             for hook in self._hooks(kind):
                 self._tracked.append(hook)
                 self.run.patches.wrap(hook, 'before_run', functools.partial(start, hook))
 
     def _start_wandb(self, hook: Any, before_run: Callable[[Any], None], runner: Any) -> None:
         tracker = WandbRun(self.run, hook.wandb, self.record.trackers, 'wandb')
+        tracker.sets_steps = getattr(hook, 'with_step', True)
 
         def start() -> None:
             tracker.open(hook.init_kwargs or {}, lambda arguments: _call_with(
-                hook, {'init_kwargs': arguments}, before_run, runner))
-            tracker.stand_in(hook, 'wandb')
+                hook, {'init_kwargs': arguments, 'wandb': tracker.allowing_edits()}, before_run,
+                runner))
+            tracker.intercept(hook, 'wandb')
             tracker.plot_by_iteration()
 
         if not self.start_tracker(tracker, start):
@@ -132,10 +157,17 @@ class LegacyLogKeeper(LogKeeper):
 
         def start() -> None:
             tracker.open(lambda: _call_with(hook, {'params': None}, before_run, runner))
-            tracker.stand_in(hook, 'mlflow')
+            tracker.intercept(hook, 'mlflow')
             tracker.log_params(getattr(hook, 'params', None) or {})
 
         if not self.start_tracker(tracker, start):
+            self._silence(hook)
+
+    def _start_clearml(self, hook: Any, before_run: Callable[[Any], None], runner: Any) -> None:
+        tracker = ClearmlTask(self.run, hook.clearml, self.record.trackers, 'clearml')
+        if not self.start_tracker(tracker, lambda: tracker.open(
+                hook.init_kwargs or {}, lambda arguments: _call_with(
+                    hook, {'init_kwargs': arguments}, before_run, runner))):
             self._silence(hook)
 
     def _silence(self, hook: Any) -> None:

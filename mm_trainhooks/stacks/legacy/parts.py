@@ -25,7 +25,7 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def _namespaces() -> list[dict[str, Any]]:
-    """Of all that the runner imports, a package before its modules."""
+    """Gives the namespaces of all that the runner imports, a package before its modules."""
     try:
         importlib.import_module('mmcv.runner')
     except ImportError as error:
@@ -57,7 +57,7 @@ def class_or_absent(name: str) -> Any:
 
 
 class _NoCheckpointLoader:
-    """For a copy whose `load_checkpoint` calls `torch.load` itself; see `with_served_files`."""
+    """Serves a copy whose `load_checkpoint` calls `torch.load` itself; see `with_served_files`."""
 
     @staticmethod
     def _get_checkpoint_loader(path: str) -> Any: ...

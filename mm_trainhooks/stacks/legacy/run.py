@@ -12,19 +12,23 @@ from torch.utils.data import DataLoader
 from ...base import torch_internals
 from ...checkpoints import format
 from ...data.file_backend import FileBackend
-from ...logs.keeper import LogKeeper
+from ...logs.resumer import LogResumer
 from ...logs.scalars import ScalarLog
 from ...recovery.responses import Responses
 from ...run.driver import CallHooks, Driver, LeaveLoop, Paused
 from ...run.events import Position
+from ...run.metrics import Metrics
 from ...run.probe import StepProbe
+from ...sanity.recipe import Recipe
+from ...validation.adapter import Adapter
 from .. import cancellable, common
 from ..shared_internals import serving
 from . import internals, unfinished
 from .file_backend import LegacyFileBackend
 from .forward import outputs_of
 from .launch import Launch
-from .logs import LegacyLogKeeper
+from .logs import LegacyLogResumer
+from .metrics import LegacyMetrics
 from .parts import (
     CheckpointHook,
     CheckpointLoader,
@@ -34,16 +38,19 @@ from .parts import (
     is_module_wrapper,
 )
 from .probe import LegacyProbe
+from .recipe import LegacyRecipe
 from .responses import LegacyResponses
 from .scalars import LegacyScalarLog
 from .state import LegacyState, read_checkpoint
+from .validation import LegacyAdapter
 
 
 class LegacyRun(Driver):
     stack = 'mmcv'
     implementations = {FileBackend: LegacyFileBackend, ScalarLog: LegacyScalarLog,
-                       StepProbe: LegacyProbe, LogKeeper: LegacyLogKeeper,
-                       Responses: LegacyResponses}
+                       StepProbe: LegacyProbe, LogResumer: LegacyLogResumer,
+                       Responses: LegacyResponses, Recipe: LegacyRecipe,
+                       Metrics: LegacyMetrics, Adapter: LegacyAdapter}
     read_checkpoint = staticmethod(read_checkpoint)
     state: LegacyState
 
@@ -62,6 +69,8 @@ class LegacyRun(Driver):
         self._accumulators = [hook for hook in runner.hooks if hasattr(hook, 'cumulative_iters')]
         self._calls_to_skip: list[str] = []
         self._over = False
+        # Is given an EvalHook and its evaluation, to run between the events of a validation.
+        self.around_evaluation: Callable[..., Any] = lambda hook, evaluate: evaluate()
         self.state = LegacyState(self, launch, self.evaluators)
         self.listen(common.PruningGuard())
         self._stock_call_hook = runner.call_hook
@@ -123,8 +132,8 @@ class LegacyRun(Driver):
 
     def throwaway_backward(self, batch: Any) -> None:
         if not any(isinstance(hook, OptimizerHook) for hook in self.hooks):
-            self.warn('Not bit-exact: this model steps its own optimizer, so the first step on '
-                      'three or more ranks may sum gradients in another order.')
+            self.not_exact('this model steps its own optimizer, so the first step on three or '
+                           'more ranks may sum gradients in another order')
             return
         outputs_of(self.runner, batch)['loss'].backward()
 
@@ -162,7 +171,7 @@ class LegacyRun(Driver):
         return result
 
     def _load_stock(self) -> None:
-        """Before any before_run, as the trainer meant it: EMA hooks copy the weights there."""
+        """Loads before any `before_run`, because EMA hooks copy the weights there."""
         launch = self.launch
         if not self.resumes_itself and launch.stock_resume is not None:
             launch.stock_resume()
@@ -317,7 +326,7 @@ class LegacyRun(Driver):
         if mid_iteration:
             self.state.pending_evaluation = unfinished.describe(self, self.evaluators.index(hook))
         self.begin_validation(save=mid_iteration)
-        result = stock_evaluate(runner)
+        result = self.around_evaluation(hook, functools.partial(stock_evaluate, runner))
         self.state.pending_evaluation = None
         self.end_validation({key: value for key, value in runner.log_buffer.output.items()
                              if key != 'eval_iter_num'})

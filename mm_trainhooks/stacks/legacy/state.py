@@ -141,7 +141,7 @@ class LegacyState(StackState):
         runner.meta.update({key: value for key, value in saved.items() if key not in _NOT_STATE},
                            seed=seed if runner.meta.get('seed') is not None else None)
         common.relocate_paths(runner.meta.setdefault('hook_msgs', {}), self._best_folder)
-        stamp = format.Stamp.of(saved, 'the checkpoint')
+        stamp = format.ResumeMeta.of(saved, 'the checkpoint')
         position = stamp.position if stamp else self.stock_position(checkpoint)[0]
         internals.set_counters(runner, position.iter, position.epoch)
         return False

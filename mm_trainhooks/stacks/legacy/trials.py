@@ -3,10 +3,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...trials.profile import Surveyor
+from ...trials.profile import ProfileTrial
 from ...trials.replay.replayer import Replayer
-from ...trials.stand_in import TRIAL_HOOK
 from ...trials.trial import Plan
+from ...trials.trial_config import TRIAL_HOOK
 from ..registration import adapt
 from . import internals
 from .hook import LegacyHook
@@ -34,7 +34,7 @@ def isolate(cfg: dict[str, Any], plan: Plan) -> None:
 
 
 def register(task: str) -> None:
-    hook = {'replay': LegacyReplayer, 'verify': LegacyVerifier, 'profile': LegacySurveyor}[task]
+    hook = {'replay': LegacyReplayer, 'verify': LegacyVerifier, 'profile': LegacyProfileTrial}[task]
     HOOKS.register_module(TRIAL_HOOK, force=True, module=adapt(hook, LegacyHook, __name__))
 
 
@@ -43,7 +43,7 @@ def _skip_evaluation(run: LegacyRun) -> None:
         internals.wrap_evaluation(run.patches, hook, lambda *args: None)
 
 
-class LegacySurveyor(Surveyor):
+class LegacyProfileTrial(ProfileTrial):
     def on_start(self, run: LegacyRun) -> None:
         _skip_evaluation(run)
 

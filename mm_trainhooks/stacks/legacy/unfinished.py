@@ -33,6 +33,8 @@ def finish(run: Driver, evaluator: Any, pending: dict[str, Any]) -> None:
     internals.set_counters(runner, run.position.iter - 1, inner_iter=pending['inner_iter'])
     internals.refresh_eval_interval(evaluator, runner)
     for hook in rest:
+        if hasattr(hook, 'time_sec_tot'):  # for the time left, which would divide by 0
+            hook.start_iter = runner.iter
         run.call('after_train_iter', functools.partial(hook.after_train_iter, runner))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 import time
 from typing import Any, Callable
 
+from ...run.metrics import Metrics
 from ...trials.verify.verifier import Verifier, or_else
 from . import internals
 from .run import LegacyRun
@@ -22,8 +23,8 @@ class LegacyVerifier(Verifier):
 
         for hook in run.evaluators:
             internals.wrap_evaluation_schedule(run.patches, hook, should_evaluate)
-            run.patches.wrap(hook, 'evaluate', or_else(None, run))
-            run.patches.set(hook, 'save_best', None)  # MMCV 1.4 fails on a missing score
+            run.patches.set(hook, 'save_best', None)
+        run.shared(Metrics).wrap_computation(run.patches, or_else(None, run))
 
     def on_ready(self, run: LegacyRun) -> None:
         def sleep(original: Callable[[float], None], seconds: float) -> None:

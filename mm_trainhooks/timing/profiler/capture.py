@@ -5,7 +5,7 @@ import bisect
 import time
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import profiler
@@ -33,6 +33,15 @@ class StacksLostError(RuntimeError):
     It keeps the names of functions that are freed meanwhile, as a module's body is after its
     import; and in 2.1 it sometimes sees more returns than calls.
     """
+
+
+class Span(NamedTuple):
+    """An event on the host. Spans sort in the order in which they began."""
+
+    start: float
+    id: int
+    end: float
+    name: str
 
 
 class Turns:
@@ -74,7 +83,8 @@ class Turns:
 
 
 class Capture:
-    def __init__(self, run: Run, stacks: bool, warmup: int = 0) -> None:
+    def __init__(self, run: Run, stacks: bool, warmup: int = 0, details: bool = True) -> None:
+        """`details` are the shapes of tensors and their memory."""
         self._device, self._ranks = run.device, run.ranks
         self._label: Any = None
         self._running = False
@@ -87,7 +97,7 @@ class Capture:
             activities.append(profiler.ProfilerActivity.CUDA)
         actions = profiler.ProfilerAction
         self._profile = profiler.profile(
-            activities=activities, record_shapes=True, profile_memory=True, with_stack=stacks,
+            activities=activities, record_shapes=details, profile_memory=details, with_stack=stacks,
             schedule=lambda step: actions.WARMUP if step < warmup else actions.RECORD)
 
     def start(self) -> None:
@@ -134,11 +144,24 @@ class Capture:
         # gloo's thread tells the profiler only after it has woken whoever waits, as DDP does.
         time.sleep(_GLOO_GRACE_SECONDS)
 
-    def steps(self) -> list[Operators]:
+    def events(self) -> list[Any]:
         try:
-            events = list(self._profile.events() or ())
+            return list(self._profile.events() or ())
         except UnicodeDecodeError:
             raise StacksLostError from None
+
+    def spans(self) -> list[Span]:
+        """Every call on the host, however short, in order."""
+        raw = torch_internals.microsecond_events(self._profile)
+        if raw:
+            return sorted(Span(event.start_us(), event.correlation_id(),
+                               event.start_us() + event.duration_us(), event.name())
+                          for event in raw if event.device_type().name == 'CPU')
+        return sorted(Span(event.time_range.start, event.id, event.time_range.end, event.name)
+                      for event in self.events() if event.device_type.name == 'CPU')
+
+    def steps(self) -> list[Operators]:
+        events = self.events()
         if not all(event.name.isprintable() for event in events
                    if getattr(event, 'is_python_function', False)):
             raise StacksLostError

@@ -36,7 +36,7 @@ def is_helper(owner: Any, path: str) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _methods(kind: Any) -> list[str]:
-    """Not `forward` alone: OpenMMLab calls a head by `loss` or `forward_train`."""
+    """Gives more than `forward`, because OpenMMLab calls a head by `loss` or `forward_train`."""
     return ['forward', *(name for name in dir(kind) if name[0] != '_' and name not in _NOT_CALLS
                          and inspect.isfunction(inspect.getattr_static(kind, name, None)))]
 

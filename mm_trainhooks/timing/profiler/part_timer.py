@@ -66,7 +66,7 @@ class _Part:
 
 
 def _inside(value: Any) -> Iterable[Any]:
-    """Also of a dataclass, a data sample, or the wrapper of a sparse tensor."""
+    """Also looks into a dataclass, a data sample, or the wrapper of a sparse tensor."""
     kind: Any = type(value)
     if issubclass(kind, (list, tuple, dict)):
         return value.values() if issubclass(kind, dict) else value
@@ -91,7 +91,7 @@ def _nodes(value: Any) -> Iterator[Any]:
 
 
 class PartTimer:
-    """For one cycle of a profiler. It watches while attached, and between `enter_phase` calls."""
+    """Times one cycle of a profiler. It watches while attached, and between `enter_phase` calls."""
 
     def __init__(self, run: Run) -> None:
         self._run = run

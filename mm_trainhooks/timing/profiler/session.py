@@ -41,7 +41,7 @@ class Session(Listener):
         """Make the most of what has been profiled, and end."""
 
     def _hold_probe(self, steps_to_go: float) -> None:
-        """Only around the profiled steps, so that the others cost nothing."""
+        """Holds it only around the profiled steps, so that the others cost nothing."""
         probe = self._run.shared(StepProbe)
         (probe.hold if steps_to_go <= _PROBE_LEAD_STEPS else probe.let_go)(self)
 

@@ -1,6 +1,7 @@
 """Profiles whole steps on a schedule."""
 from __future__ import annotations
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from ...base import files, units
 from ...run import UnsupportedError
 from ...run.events import Step
 from ...run.protocol import Run
-from .. import parts
+from .. import parts, wait_table
 from ..clock import PhaseClock, batch_size
 from ..phases import DATA_SHARE
 from ..recorder import Recorder
@@ -19,12 +20,14 @@ from .operators import Operators
 from .part_timer import PartTimer
 from .session import Session
 from .transforms import TransformTimer
+from .waits import WaitCounter
 
 SURVEY_PROFILED_STEPS = 5
 _LEAST_TIMED_STEPS = 20
 _OPERATORS_RECORDED = 30
 _TRANSFORM_LEAD_STEPS = 16  # how long before the first cycle their timing starts
 _TRANSFORM_PATIENCE_SECONDS = 120
+_OUTSIDE_A_STEP = ('data', 'validation', 'saving', 'paused')
 
 
 class Schedule(NamedTuple):
@@ -55,11 +58,16 @@ class StepSession(Session):
         self._timing_transforms = run.ranks.is_main
         self._pipeline: dict[str, Any] = {'transforms': {}}
         self._parts: PartTimer | None = None  # of this cycle
+        self._counter: WaitCounter | None = None
+        self._waits: dict[str, Any] | None = None  # of this cycle
         self._summary: dict[str, Any] | None = None  # of a cycle, until it is written
         self._summarized_at = 0.0
         self._hold_probe(self._wait)
 
     def on_phase(self, run: Run, phase: str) -> None:
+        if self._counter is not None and phase in _OUTSIDE_A_STEP:
+            with self._guard():
+                self._end_count()
         if self._capture is not None:
             with self._guard():
                 self._follow(self._capture, phase)
@@ -101,12 +109,32 @@ class StepSession(Session):
             self._turn_step()
             if self._capture is None and not self.profiled and self._turns.free:
                 self._write_timings()  # so that every rank's are there before rank 0's profile
+                if self._begin_count(run):
+                    return
                 self._watch_parts(run)
                 self._start(self._warmup)
             if self._capture is not None and self._warmup:
                 self._warmup -= 1
             elif self._capture is not None:
                 self._iterations.append(step.position.iter + 1)
+
+    def _begin_count(self, run: Run) -> bool:
+        """Counting slows a step down, so it takes the first of the steps that are thrown away."""
+        if (not self._warmup or self._waits is not None or not run.ranks.is_main
+                or model_parts.is_compiled(run.wrapped_model) or not self._turns.take(self)):
+            return False
+        self._warmup -= 1
+        self._spoil_timing()
+        self._counter = WaitCounter(run)
+        return True
+
+    def _end_count(self) -> None:
+        counter, self._counter = self._counter, None
+        if counter is not None:
+            self._turns.release(self)
+            counter.stop()
+            self._waits = counter.result()
+            self._spoil_timing()
 
     def _watch_parts(self, run: Run) -> None:
         if not run.ranks.is_main:
@@ -131,13 +159,17 @@ class StepSession(Session):
     def on_step_end(self, run: Run, step: Step) -> None:
         if self.done:
             return
-        if self._capture is not None or self._summary is not None:
+        if self._capture is not None or self._summary is not None or self._counter is not None:
             self._close_step(run)
         if not self.done:
             self._hold_probe(self._wait)
 
     def _close_step(self, run: Run) -> None:
         with self._guard():
+            if self._counter is not None:
+                self._end_count()
+                self._watch_parts(run)
+                self._start(self._warmup + 1)  # so that the next step's wait for data is seen
             self._between_steps = self._capture is not None
             if self._parts is not None:
                 self._parts.end_step()
@@ -191,6 +223,9 @@ class StepSession(Session):
         rows, self._parts = self._parts.rows() if self._parts else [], None
         if rows:
             run.say(f'Parts of the model, per step:\n{units.table(parts.table(rows))}')
+        waits, self._waits = self._waits, None
+        if waits and waits['lines']:
+            run.say(wait_table.text(waits))
         key, names = operators.ranked(means, None)
         self._summarized_at = time.monotonic()
         if self._timer is not None:
@@ -199,7 +234,7 @@ class StepSession(Session):
             self._timer.finish(search=phases.get('data', 0) > DATA_SHARE * sum(phases.values()))
         self._summary = {
             'iter': run.position.iter, 'steps': len(steps), 'on_device': operators.on_device(means),
-            'parts': rows,
+            'parts': rows, **({'waits': waits} if waits else {}),
             'traces': [str(trace.relative_to(run.work_dir)) for trace in traces],
             'operators': [{'name': name, 'seconds': means[name][key], 'calls': means[name]['count']}
                           for name in names[:_OPERATORS_RECORDED]]}
@@ -235,6 +270,10 @@ class StepSession(Session):
             timer.close()
 
     def _give_up(self) -> None:
+        counter, self._counter = self._counter, None
+        if counter is not None:
+            with contextlib.suppress(Exception):
+                counter.stop()
         super()._give_up()
         self._summary = None
         self._stop_timer()
@@ -262,7 +301,7 @@ def timed_steps(run: Run) -> int:
     return max(_LEAST_TIMED_STEPS, 4 * run.loader.num_workers)  # workers deliver in bursts
 
 
-def survey(run: Run, skip: int = 0) -> StepSession:
+def snapshot(run: Run, skip: int = 0) -> StepSession:
     """Steps are first timed without the profiler, whose slowness would hide a slow loader."""
     # No stacks: torch's tracer of Python calls is not safe enough for a job that matters.
     schedule = Schedule(skip + timed_steps(run), 1, SURVEY_PROFILED_STEPS, 1)

@@ -15,10 +15,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ...base import descriptors, forking
+from ...base.text import describe_error
 from ...data import pipelines
 from ...run import UnsupportedError
+from ..records import REST
 
-REST = 'dataset, outside the transforms'
 _USUAL_SAMPLES = 64
 _MOST_SAMPLES = 4096
 _LEAST_SAMPLES = 4
@@ -120,7 +121,7 @@ def _sample(dataset: Any, results: Any) -> None:
                 load(len(order), _SEARCH_SECONDS)
         results.send(stopwatch.summary(count))
     except Exception as error:
-        results.send(f'{type(error).__name__}: {error}')
+        results.send(describe_error(error))
 
 
 class TransformTimer:
@@ -162,7 +163,7 @@ class TransformTimer:
             self._fetch, self._samples = None, self._samples + samples
 
     def finish(self, search: bool) -> None:
-        """With `search`, only after more samples, since rare slow ones take many to find."""
+        """With `search`, it first waits for more samples, since slow ones may be rare."""
         if self._process is not None:
             with contextlib.suppress(OSError):  # it has failed
                 self._results.send(search)

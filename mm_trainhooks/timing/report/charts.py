@@ -7,10 +7,10 @@ from html import escape
 from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from ...base import units
-from ..series import Point, mean
+from ..series import Point, mean, not_finite
 
 _WIDTH, _HEIGHT = 520, 200
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 18, 10, 24
+_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 24, 10, 24
 _LOG_SCALE_RATIO = 100
 
 
@@ -21,10 +21,32 @@ class Slice(NamedTuple):
     text: str
 
 
-class Stop(NamedTuple):
-    iteration: int
+class Mark(NamedTuple):
+    """Something that happened in a run. Every plot shows it."""
+
+    kind: str  # 'stop' is a dashed line, 'finding' a dotted one, and 'incident' a band
+    first: int
+    last: int
     label: str
-    until: int | None = None  # for an incident, which is drawn as a band
+
+
+class Axis(NamedTuple):
+    """The iterations that all plots of a page share."""
+
+    first: int
+    last: int
+    marks: Sequence[Mark]
+
+
+def section(title: str, note: str, body: str) -> str:
+    """Empty if there is no body."""
+    return body and (f'<section><h2>{escape(title)} <small>{escape(note)}</small></h2>{body}'
+                     '</section>')
+
+
+def legend(colors: Mapping[str, str]) -> str:
+    return ''.join(f'<span class="legend"><b class="key" style="background:{color}"></b>'
+                   f'{escape(label)}</span> ' for label, color in colors.items())
 
 
 def stacked_bar(slices: Sequence[Slice], full: float) -> str:
@@ -60,12 +82,13 @@ def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
 class _Frame:
     """Iterations across, and values up."""
 
-    def __init__(self, points: Sequence[Point], low: float, high: float, log: bool = False) -> None:
-        self._first = min(point['first'] for point in points) - 1
-        self._last = max(point['last'] for point in points)
+    def __init__(self, axis: Axis, low: float, high: float, log: bool = False) -> None:
+        self._first, self._last, self._marks = axis
         self._log = log
         self._low, self._high = (math.log10(low), math.log10(high)) if log else (low, high)
-        margin = 0.04 * (self._high - self._low) or 0.04 * abs(high) or 1
+        margin = 0.04 * (self._high - self._low)
+        if margin <= 1e-7 * abs(self._high):  # a constant, up to rounding
+            margin = 0.04 * abs(self._high) or 1
         self._high += margin
         self._low -= margin if low else 0
 
@@ -78,8 +101,7 @@ class _Frame:
             self._high - self._low)
         return round(_HEIGHT - _BOTTOM - (_HEIGHT - _TOP - _BOTTOM) * max(min(height, 1), 0), 1)
 
-    def draw(self, title: str, marks: str, stops: Sequence[Stop],
-             describe: Callable[[float], str]) -> str:
+    def draw(self, title: str, shapes: str, describe: Callable[[float], str]) -> str:
         values = _ticks(self._low, self._high, least_step=self._log)
         grid = ''.join(
             f'<path class="grid" d="M{_LEFT} {self.y(value)}H{_WIDTH - _RIGHT}"/>'
@@ -88,19 +110,20 @@ class _Frame:
             for value in ([10.0 ** value for value in values] if self._log else values))
         axis = ''.join(f'<text x="{self.x(tick)}" y="{_HEIGHT - 6}" text-anchor="middle">'
                        f'{tick:,.0f}</text>' for tick in _ticks(self._first, self._last, 1))
-        lines = ''.join(f'<path class="stop" d="M{self.x(stop.iteration)} {_TOP}'
-                        f'V{_HEIGHT - _BOTTOM}"><title>{escape(stop.label)}</title></path>'
-                        for stop in stops
-                        if stop.until is None and self._first <= stop.iteration <= self._last)
-        for stop in stops:
-            if stop.until and stop.iteration <= self._last and stop.until > self._first:
-                left = self.x(max(stop.iteration - 1, self._first))
-                width = max(self.x(min(stop.until, self._last)) - left, 2)
-                lines += (f'<rect class="incident" x="{left}" y="{_TOP}" width="{width:.1f}" '
-                          f'height="{_HEIGHT - _TOP - _BOTTOM}"><title>{escape(stop.label)}'
-                          '</title></rect>')
         return (f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
-                f'{grid}{axis}{marks}{lines}</svg>')
+                f'{grid}{axis}{shapes}{"".join(map(self._mark, self._marks))}</svg>')
+
+    def _mark(self, mark: Mark) -> str:
+        if mark.first > self._last or mark.last < self._first:
+            return ''
+        title = f'<title>{escape(mark.label)}</title>'
+        if mark.kind != 'incident':
+            return (f'<path class="{mark.kind}" d="M{self.x(mark.first)} {_TOP}'
+                    f'V{_HEIGHT - _BOTTOM}">{title}</path>')
+        left = self.x(max(mark.first - 1, self._first))
+        width = max(self.x(min(mark.last, self._last)) - left, 2)
+        return (f'<rect class="incident" x="{left}" y="{_TOP}" width="{width:.1f}" '
+                f'height="{_HEIGHT - _TOP - _BOTTOM}">{title}</rect>')
 
 
 def _by_launch(points: Sequence[Point]) -> list[list[Point]]:
@@ -109,47 +132,55 @@ def _by_launch(points: Sequence[Point]) -> list[list[Point]]:
 
 def _polylines(frame: _Frame, points: Sequence[Point], name: str, unit: int = 1,
                style: str = '') -> str:
-    marks = ''
+    drawn = ''
     for launch in _by_launch(points):
         places = [f'{frame.x((point["first"] + point["last"]) / 2)},{frame.y(value / unit)}'
                   for point, value in ((point, mean(point, name)) for point in launch)
                   if value is not None]
-        marks += (f'<polyline{style} '
+        drawn += (f'<polyline{style} '
                   f'points="{" ".join(places * 2 if len(places) == 1 else places)}"/>')
-    return marks
+    return drawn
 
 
-def curve(title: str, points: Sequence[Point], name: str, stops: Sequence[Stop]) -> str:
-    """Empty if `name` was never recorded."""
-    values = [value for value in (mean(point, name) for point in points) if value is not None]
+def curves(title: str, points: Sequence[Point], colors: Mapping[str, str], axis: Axis,
+           dots: bool = False) -> str:
+    """A line for each name in `colors`. Empty if none of them was ever recorded."""
+    values = [value for value in (mean(point, name) for point in points for name in colors)
+              if value is not None]
     if not values:
         return ''
     low, high = min(values), max(values)
-    frame = _Frame(points, low, high, log=low > 0 and high > _LOG_SCALE_RATIO * low)
-    marks = _polylines(frame, points, name) + ''.join(
-        f'<circle cx="{frame.x(point["last"])}" cy="{_TOP}" r="3"><title>not finite in iterations '
-        f'{point["first"]:,} to {point["last"]:,}</title></circle>'
-        for point in points if point.get('nonfinite'))
-    return frame.draw(title, marks, stops, lambda value: f'{value:.4g}')
+    frame = _Frame(axis, low, high, log=low > 0 and high > _LOG_SCALE_RATIO * low and not dots)
+    shapes = ''
+    for name, color in colors.items():
+        shapes += _polylines(frame, points, name, style=f' style="stroke:{color}"')
+        for point in points if dots else ():
+            value = mean(point, name) or 0
+            shapes += (f'<circle cx="{frame.x(point["last"])}" cy="{frame.y(value)}" r="3" '
+                       f'style="fill:{color}"><title>{value:.4g} after iteration '
+                       f'{point["last"]:,}</title></circle>')
+        shapes += ''.join(
+            f'<circle cx="{frame.x(point["last"])}" cy="{_TOP}" r="3"><title>not finite in '
+            f'iterations {point["first"]:,} to {point["last"]:,}</title></circle>'
+            for point in points if point.get('nonfinite') or not_finite(name) in point['sums'])
+    return frame.draw(title, shapes, lambda value: f'{value:.4g}')
 
 
-def sizes(title: str, points: Sequence[Point], colors: Mapping[str, str],
-          stops: Sequence[Stop]) -> str:
+def sizes(title: str, points: Sequence[Point], colors: Mapping[str, str], axis: Axis) -> str:
     """A line for each name in `colors`, whose values are bytes."""
     high = max(mean(point, name) or 0 for point in points for name in colors)
     unit = 1 << (30 if high >= 2 << 30 else 20)  # so that the ticks are round
-    frame = _Frame(points, 0, high / unit)
-    marks = ''.join(_polylines(frame, points, name, unit, f' style="stroke:{color}"')
+    frame = _Frame(axis, 0, high / unit)
+    drawn = ''.join(_polylines(frame, points, name, unit, f' style="stroke:{color}"')
                     for name, color in colors.items())
-    return frame.draw(title, marks, stops, lambda value: f'{value:g} {"MG"[unit > 1 << 20]}iB')
+    return frame.draw(title, drawn, lambda value: f'{value:g} {"MG"[unit > 1 << 20]}iB')
 
 
-def layers(title: str, points: Sequence[Point], colors: Mapping[str, str],
-           stops: Sequence[Stop]) -> str:
+def layers(title: str, points: Sequence[Point], colors: Mapping[str, str], axis: Axis) -> str:
     """The phases on top of one another. The scale leaves out the tallest few points."""
     totals = sorted(mean(point, 'time') or 0 for point in points)
-    frame = _Frame(points, 0, min(totals[-1], 1.5 * totals[int(0.95 * (len(totals) - 1))]))
-    marks = ''
+    frame = _Frame(axis, 0, min(totals[-1], 1.5 * totals[int(0.95 * (len(totals) - 1))]))
+    drawn = ''
     for launch in _by_launch(points):
         heights, shapes = [0.0] * len(launch), []
         for phase, color in colors.items():
@@ -162,5 +193,5 @@ def layers(title: str, points: Sequence[Point], colors: Mapping[str, str],
                                   for point, height in zip(launch, heights))
                 shapes.append(f'<path fill="{color}" d="M{frame.x(launch[0]["first"] - 1)} '
                               f'{frame.y(0)}{outline}V{frame.y(0)}Z"/>')
-        marks += ''.join(reversed(shapes))
-    return frame.draw(title, marks, stops, units.interval)
+        drawn += ''.join(reversed(shapes))
+    return frame.draw(title, drawn, units.interval)

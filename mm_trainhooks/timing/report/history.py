@@ -8,6 +8,7 @@ from typing import Any, Dict
 from ...base.side_files import DamagedFileError
 from .. import phases, records, stragglers
 from ..parts import Row
+from ..wait_table import Waits
 
 Launch = Dict[str, Any]
 
@@ -25,6 +26,7 @@ class History:
             recent = launch.get('since_request', {})
             return {**launch, **recent} if since_request and recent.get('steps') else launch
 
+        self.since_request = since_request
         self.left_out: list[str] = []  # why, for each file that cannot be used
         record = self._read(records.rank_path(work_dir, 0))
         self.name = work_dir.resolve().name
@@ -34,7 +36,7 @@ class History:
         # A work dir may have been used for another run before.
         current = self.launches and profile.get('written', 0) >= self.launches[0]['started']
         self.profile = profile if (current or not self.launches) and 'operators' in profile else {}
-        # The verdict is on the last launch, since the config may have been mended meanwhile.
+        # The verdict is on the last launch, since the config may have been fixed meanwhile.
         self.launch = counted(next((each for each in reversed(self.launches) if each['steps']), {}))
         outdated = self.profile and self.profile['written'] < self.launch.get('started', 0)
         self.profile_note = ', in an earlier launch' if outdated else ''
@@ -83,6 +85,12 @@ class History:
         return self.profile.get('parts', [])
 
     @property
+    def waits(self) -> Waits:
+        """Empty unless some line waits."""
+        waits = self.profile.get('waits', {})
+        return waits if waits.get('lines') else {}
+
+    @property
     def memory_growth(self) -> list[dict[str, Any]]:
         """For each kind of memory, the warning of the rank that has the least time left."""
         warnings = [each for launch in self.ranks.values()
@@ -91,12 +99,16 @@ class History:
 
     @property
     def wall(self) -> dict[str, float]:
-        """Of rank 0, over all launches and the gaps between them."""
+        """Returns the wall time of rank 0, over all launches and the gaps between them."""
         wall: dict[str, float] = defaultdict(float)
         kept = float('inf')  # no iteration after this one outlived the later launches
         for launch, later in reversed(list(zip(self.launches, [*self.launches[1:], None]))):
             for kind, seconds in launch['wall'].items():
                 wall[kind] += seconds
+            for kind in phases.STARTUP:
+                seconds = launch.get('startup', {}).get(kind, 0)
+                wall[kind] += seconds
+                wall['starting'] -= seconds
             if later is None:
                 continue
             if launch['whole'] and later['whole']:

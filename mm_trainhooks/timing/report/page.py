@@ -4,27 +4,30 @@ from __future__ import annotations
 import re
 import time
 from html import escape
-from typing import Mapping, Sequence
+from typing import Mapping
 
 from ...base import units
 from ...base.arguments import describe_duration
-from .. import parts, phases
+from .. import parts, phases, wait_table
 from ..series import Point
-from . import charts, summary
-from .charts import Slice, Stop
+from . import charts, summary, training
+from .charts import Axis, Mark, Slice, section
 from .history import History
-from .verdict import Finding, findings
+from .training import Training
+from .verdict import findings
 
 _ROWS = 10
+_LINES = 6
 _MOST_RANKS = 64
 _STEP_COLORS = dict(zip(phases.STEP, (
     '#e8833a', '#edc948', '#3b76c4', '#76b7b2', '#86b4e8', '#d1495b', '#59a14f', '#b07aa1',
     '#a0a6b0')))
 _WALL_COLORS = dict(zip(phases.WALL, (
-    '#3b76c4', '#76b7b2', '#59a14f', '#edc948', '#b07aa1', '#9c755f', '#e8833a', '#d1495b',
-    '#a0a6b0')))
+    '#3b76c4', '#76b7b2', '#59a14f', '#edc948', '#b07aa1', '#9c755f', '#a8500f', '#e8833a',
+    '#f2ae7b', '#f7d3b6', '#d1495b', '#a0a6b0')))
 _MEMORY = {'memory_trainer': ('trainer', '#3b76c4'), 'memory_workers': ('workers', '#e8833a'),
            'memory_device': ('GPU', '#59a14f')}
+_MARK_KEYS = {'stop': 'stops and resumes', 'incident': 'incidents', 'finding': 'findings'}
 _STYLE = '''
 :root{color-scheme:light dark;--page:#f4f5f7;--card:#fff;--ink:#1c2330;--dim:#626b7a;--rule:#e2e5ea}
 @media(prefers-color-scheme:dark){
@@ -51,18 +54,25 @@ text-overflow:ellipsis}.parts td:nth-child(2){width:20%}.parts .stack{height:13p
 .key{display:inline-block;width:10px;height:10px;border-radius:2px;margin-right:8px}
 svg{width:100%;display:block}text{fill:var(--dim);font-size:11px}.grid{stroke:var(--rule)}
 .stop{stroke:var(--ink);stroke-width:1.5;stroke-dasharray:4 3}circle{fill:#d1495b}
-.incident{fill:#d1495b;opacity:.35}
+.incident{fill:#d1495b;opacity:.35}.finding{stroke:#b04fc4;stroke-width:2.5;stroke-dasharray:2 3}
+.legend{display:inline-block;margin-right:14px;overflow-wrap:anywhere}
+.marks b{display:inline-block;height:14px;margin:0 6px 0 4px;vertical-align:-2px}
+b.stop{border-left:2px dashed var(--ink)}b.finding{border-left:3px dotted #b04fc4}
+b.incident{width:10px;background:#d1495b}
+header .marks{font-size:13px;color:var(--dim);margin-top:12px}
+.rows th,.rows td,.waits td{vertical-align:top;text-align:left;overflow-wrap:anywhere}
+.rows th,.waits td:first-child{white-space:nowrap;padding-right:14px;width:1%}
+.waits td:first-child{text-align:right}.waits td{padding:0 0 8px}
+.scores td:first-child,h2 small{overflow-wrap:anywhere}summary{color:var(--dim);cursor:pointer}
+@media(max-width:520px){body{padding:10px}header,section{padding:12px}h1{font-size:21px}
+dl{gap:8px 22px}text{font-size:14px}.parts{font-size:12px}
+.parts td:nth-child(2),.parts th:nth-child(2){display:none}}
 polyline{fill:none;stroke:#3b76c4;stroke-width:1.5;stroke-linecap:round;stroke-linejoin:round}
 '''
 
 
-def _advice(finding: Finding) -> str:
-    return '<p>' + re.sub('`([^`]+)`', r'<code>\1</code>', escape(finding.advice)) + '</p>'
-
-
-def _section(title: str, note: str, body: str) -> str:
-    return body and (f'<section><h2>{escape(title)} <small>{escape(note)}</small></h2>{body}'
-                     '</section>')
+def _advice(text: str) -> str:
+    return '<p>' + re.sub('`([^`]+)`', r'<code>\1</code>', escape(text)) + '</p>'
 
 
 def _step_slices(means: Mapping[str, float]) -> list[Slice]:
@@ -70,18 +80,25 @@ def _step_slices(means: Mapping[str, float]) -> list[Slice]:
             for phase, seconds in means.items()]
 
 
-def _header(history: History) -> str:
-    verdict, *others = findings(history)
-    launch, about, facts = history.launch, history.name, {}
+def _header(history: History, run: Training, axis: Axis) -> str:
+    found = [(each.headline, each.advice) for each in findings(history)]
+    launch, about, facts = history.launch, history.name, dict(run.facts)
     if launch:
         about += (f' · iteration {history.launches[-1]["last_iter"]:,} of {launch["max_iters"]:,}'
                   f' · {launch["world_size"]} × {launch["device"]}')
-        facts = summary.facts(history)
-    return (f'<header><small>{escape(about)}</small><h1>{escape(verdict.headline)}</h1>'
-            + _advice(verdict)
-            + ''.join(f'<h2>{escape(other.headline)}</h2>{_advice(other)}' for other in others)
-            + '<dl>' + ''.join(f'<div><dt>{label}</dt><dd>{value}</dd></div>'
-                               for label, value in facts.items()) + '</dl></header>')
+        facts.update(summary.facts(history))
+    else:
+        found.insert(0, (run.headline, summary.not_timed(history)))
+    (verdict, advice), *others = found
+    kinds = {mark.kind for mark in axis.marks}
+    keys = ''.join(f'<span class="legend"><b class="{kind}"></b>{label}</span> '
+                   for kind, label in _MARK_KEYS.items() if kind in kinds)
+    return (f'<header><small>{escape(about)}</small><h1>{escape(verdict)}</h1>{_advice(advice)}'
+            + ''.join(f'<h2>{escape(headline)}</h2>{_advice(text)}' for headline, text in others)
+            + '<dl>' + ''.join(f'<div><dt>{escape(label)}</dt><dd>{escape(value)}</dd></div>'
+                               for label, value in facts.items()) + '</dl>'
+            + (keys and f'<p class="marks">The plots go by iteration, and mark: {keys}</p>')
+            + '</header>')
 
 
 def _endings(history: History) -> list[str]:
@@ -90,35 +107,47 @@ def _endings(history: History) -> list[str]:
             else launch['state'] for launch in history.launches]
 
 
-def _over_time(history: History, incidents: Sequence[tuple[int, int, str]]) -> list[str]:
+def _axis(history: History, run: Training) -> Axis:
+    stops = [Mark('stop', launch['last_iter'], launch['last_iter'],
+                  f'{ending} at iteration {launch["last_iter"]:,}')
+             for launch, ending in zip(history.launches, _endings(history))
+             if ending not in ('running', 'finished')]
+    # Where a launch stopped and the next one resumed, one line is enough.
+    marks = {mark[:3]: mark for mark in (*run.marks, *stops) if mark.kind == 'stop'}
+    ends = [point[key] for point in (*history.points, *run.points) for key in ('first', 'last')]
+    ends += [*run.scores, *(mark.first for mark in run.marks if mark.kind != 'incident')]
+    first, last = min(ends, default=0), max(ends, default=1)
+    return Axis(0 if first < last / 2 else max(first - 1, 0), max(last, 1),
+                [*marks.values(), *(mark for mark in run.marks if mark.kind != 'stop')])
+
+
+def _over_time(history: History, axis: Axis) -> list[str]:
     points = history.points
     if not points:
         return []
-    stops = [Stop(launch['last_iter'], f'{ending} at iteration {launch["last_iter"]:,}')
-             for launch, ending in zip(history.launches, _endings(history))
-             if ending not in ('running', 'finished')]
-    note = 'by iteration' + ', on rank 0' * (len(history.ranks) > 1) + (
-        '; dashed lines are stops' if stops else '') + '; red bands are incidents' * bool(incidents)
-    stops += [Stop(first, label, last) for first, last, label in incidents]
-    return [
-        _section('Phases', note, charts.layers('Phases', points, _STEP_COLORS, stops)),
-        _section('Memory', note, _memory(points, stops)),
-        _section('Loss', note, charts.curve('Loss', points, 'total_loss', stops)),
-        _section('Gradient norm', note, charts.curve('Gradient norm', points, 'grad_norm', stops)
-                 or '<small>Add <code>GradChecker</code> to record it.</small>')]
+    note = 'on rank 0' * (len(history.ranks) > 1)
+    return [section('Phases', note, charts.layers('Phases', points, _STEP_COLORS, axis)),
+            section('Memory', note, _memory(points, axis))]
 
 
-def _key(color: str) -> str:
-    return f'<b class="key" style="background:{color}"></b>'
-
-
-def _memory(points: list[Point], stops: list[Stop]) -> str:
+def _memory(points: list[Point], axis: Axis) -> str:
     shown = {name: look for name, look in _MEMORY.items()
              if any(name in point['sums'] for point in points)}
     if not shown:
         return ''
-    return (charts.sizes('Memory', points, {name: look[1] for name, look in shown.items()}, stops)
-            + ' &emsp;'.join(_key(color) + label for label, color in shown.values()))
+    return (charts.sizes('Memory', points, {name: look[1] for name, look in shown.items()}, axis)
+            + charts.legend(dict(shown.values())))
+
+
+def _waits(history: History) -> str:
+    if not history.waits:
+        return ''
+    rows = ''.join(
+        f'<tr><td>{line["count"]:,}</td><td><code>{escape(line["source"])}</code><br><small '
+        f'title="{escape(wait_table.calls(line))}">{escape(wait_table.place(line))}, in '
+        f'{escape(line["function"])}</small></td></tr>' for line in history.waits['lines'][:_LINES])
+    return section(wait_table.TITLE, wait_table.note(history.waits) + history.profile_note,
+                   f'<table class="waits">{rows}</table>')
 
 
 def _parts(history: History) -> str:
@@ -131,16 +160,15 @@ def _parts(history: History) -> str:
                  f'<td>{charts.stacked_bar(slices, parts.seconds(history.parts[0]) or 1)}</td>'
                  + ''.join(f'<td>{each.text}</td>' for each in slices)
                  + f'<td>{units.size(row["memory"])}</td></tr>')
-    return _section('Parts of the model', f'in a profiled step{history.profile_note}', rows and (
+    return section('Parts of the model', f'in a profiled step{history.profile_note}', rows and (
         '<table class="parts"><tr><th></th><th></th><th>forward</th><th>backward</th>'
         f'<th>memory</th></tr>{rows}</table>'))
 
 
 def _costs(title: str, note: str, costs: list[tuple[str, float]], color: str) -> str:
-    return _section(title, note, charts.bars(
+    return section(title, note, charts.bars(
         (name, [Slice(color, name, seconds, units.interval(seconds))])
-        for name, seconds in costs[:_ROWS]) if costs else
-        '<small>Run <code>mm-trainhooks profile</code> to find them.</small>')
+        for name, seconds in costs[:_ROWS]) if costs else '')
 
 
 def _ranks(history: History) -> str:
@@ -148,7 +176,7 @@ def _ranks(history: History) -> str:
         return ''
     shown = summary.slowest_ranks(history, _MOST_RANKS)
     note = 'a step' if len(shown) == len(history.ranks) else f'the slowest {len(shown)}'
-    return _section('Ranks', note, '<div class="ranks">' + charts.bars(
+    return section('Ranks', note, '<div class="ranks">' + charts.bars(
         (f'{rank} on {history.ranks[rank]["host"]}', _step_slices(history.rank_means[rank]))
         for rank in shown) + '</div>')
 
@@ -160,31 +188,34 @@ def _launches(history: History) -> str:
         f'<td>{describe_duration(sum(launch["wall"].values()))}</td><td>{escape(ending)}</td></tr>'
         for launch, ending in list(zip(history.launches, _endings(history)))[-_ROWS:])
     note = f'the last {_ROWS} of {len(history.launches)}' if len(history.launches) > _ROWS else ''
-    return _section('Launches', note, rows and (
+    return section('Launches', note, rows and (
         '<table><tr><th>started (UTC)</th><th>iterations</th><th>lasted</th><th>state</th></tr>'
         f'{rows}</table>'))
 
 
-def render(history: History, incidents: Sequence[tuple[int, int, str]] = ()) -> str:
-    """Each incident has its first and last iteration, and a description."""
+def render(history: History, run: Training) -> str:
+    axis = _axis(history, run)
     wall = [Slice(_WALL_COLORS[kind], label, seconds, text) for (kind, seconds), (label, text, _)
             in zip(history.wall.items(), summary.wall_rows(history.wall))]
     sections = [
-        _section('A step', 'in the last launch',
-                 charts.breakdown(_step_slices(history.means)) if history.means else ''),
+        training.rows(run),
+        *training.curves(run, history.points, axis),
+        section('A step', 'in the last launch',
+                charts.breakdown(_step_slices(history.means)) if history.means else ''),
         _parts(history),
-        *_over_time(history, incidents),
+        _waits(history),
+        *_over_time(history, axis),
         _costs('Slowest transforms', f'a sample{history.profile_note}', history.transforms,
                _STEP_COLORS['data']),
         _costs('Slowest operators', f'own {"GPU" if history.profile.get("on_device") else "CPU"} '
                f'time in a profiled step{history.profile_note}', history.operators,
                _STEP_COLORS['forward']),
         _ranks(history),
-        _section('Wall time', 'over all launches', charts.breakdown(wall) if wall else ''),
+        section('Wall time', 'over all launches', charts.breakdown(wall) if wall else ''),
         _launches(history)]
     return ('<!doctype html><html lang="en"><meta charset="utf-8">'
             '<meta name="viewport" content="width=device-width,initial-scale=1">'
             '<meta http-equiv="Content-Security-Policy" '
             '''content="default-src 'none'; style-src 'unsafe-inline'">'''
-            f'<title>{escape(history.name)}: where the time goes</title><style>{_STYLE}</style>'
-            f'{_header(history)}<main>{"".join(sections)}</main></html>\n')
+            f'<title>{escape(history.name)}: report</title><style>{_STYLE}</style>'
+            f'{_header(history, run, axis)}<main>{"".join(sections)}</main></html>\n')

@@ -2,11 +2,12 @@
 from __future__ import annotations
 
 import textwrap
-from typing import Iterable, Mapping
+from typing import Iterable, Mapping, Sequence
 
 from ...base import units
 from ...base.arguments import describe_duration
-from .. import parts, phases
+from ...base.text import printable
+from .. import parts, phases, wait_table
 from .history import History
 from .verdict import findings
 
@@ -14,8 +15,12 @@ _ROWS = 5
 _MOST_RANKS = 16
 
 
-def _printable(text: str) -> str:
-    return ''.join(letter if letter.isprintable() or letter == '\n' else '?' for letter in text)
+def not_timed(history: History) -> str:
+    if history.launches or history.left_out:  # the run has the timer already
+        return 'No step times are stored. A job writes them every 30 s, and when it stops.'
+    return ('No step has been timed. If the job has `RecommendedHooks` or `IterationTimer`, it has '
+            'not begun to train yet. Otherwise add one to `custom_hooks`, or run '
+            '`mm-trainhooks profile`.')
 
 
 def _section(title: str, rows: Iterable[list[str]]) -> str:
@@ -33,21 +38,25 @@ def facts(history: History) -> dict[str, str]:
 
 
 def wall_rows(wall: Mapping[str, float]) -> list[list[str]]:
-    return [[phases.WALL[kind], describe_duration(round(seconds, 3)),
+    labels = phases.WALL if wall.keys() & phases.STARTUP else {**phases.WALL,
+                                                               'starting': 'starting up'}
+    return [[labels[kind], describe_duration(round(seconds, 3)),
              f'{seconds / sum(wall.values()):.0%}'] for kind, seconds in wall.items()]
 
 
 def slowest_ranks(history: History, most: int) -> list[int]:
-    """In order of rank. The slowest are those that wait least for the others."""
+    """Returns the ranks that wait least for the others, in order of rank."""
     def waits(rank: int) -> float:
         return sum(history.rank_means[rank].get(phase, 0) for phase in ('sync', 'loss'))
 
     return sorted(sorted(history.ranks, key=waits)[:most])
 
 
-def render(history: History) -> str:
+def render(history: History, rows: Sequence[tuple[str, str]]) -> str:
+    """`rows` are the labels and texts that `status` prints."""
     sections = ['\n'.join([finding.headline, *textwrap.wrap(
-        finding.advice, 98, initial_indent='  ', subsequent_indent='  ', break_on_hyphens=False)])
+        finding.advice, 98, initial_indent='  ', subsequent_indent='  ', break_on_hyphens=False,
+        break_long_words=False)])
         for finding in findings(history)]
     if history.launch:
         sections.append(_section(
@@ -62,6 +71,8 @@ def render(history: History) -> str:
     if history.parts:
         sections.append(_section(f'Parts of the model, a profiled step{history.profile_note}',
                                  parts.table(history.parts)))
+    if history.waits:
+        sections.append(wait_table.text(history.waits, _ROWS))
     for title, costs in (('Slowest transforms, a sample', history.transforms),
                          ('Slowest operators, a profiled step', history.operators)):
         if costs:
@@ -71,4 +82,9 @@ def render(history: History) -> str:
         count = len(history.launches)
         sections.append(_section(f'Wall time of {count} launch{"es" * (count > 1)}',
                                  wall_rows(history.wall)))
-    return _printable('\n\n'.join(sections))
+    if rows:
+        sections.append('\n'.join(['The run', *(f'  {label + ":":<13}{text}'
+                                               for label, text in rows)]))
+    if not history.launch:
+        sections.append(not_timed(history))
+    return printable('\n\n'.join(sections))

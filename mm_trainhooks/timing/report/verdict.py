@@ -5,8 +5,8 @@ import math
 from typing import NamedTuple
 
 from ...base import units
-from .. import parts, phases, stragglers
-from ..profiler.transforms import REST
+from .. import parts, phases, stragglers, wait_table
+from ..records import REST
 from .history import History
 
 # The share of a step, or of the wall time, from which each is worth a change.
@@ -15,6 +15,8 @@ _WALL_SHARE = 0.15
 _LEAST_WALL_SECONDS = 60
 # Transforms that explain less of the loading than this are not its cause.
 _EXPLAINED_SHARE = 1 / 3
+# A healthy step waits a few times. Each wait drains the device's queue, so hundreds keep it idle.
+_MANY_WAITS = 100
 
 _KEYS = {
     'mmengine': {
@@ -51,25 +53,34 @@ _WALL_ADVICE = {
     'validation': 'Raise `{validate}`.',
     'saving': 'Raise `{save}`; the saves of `AutoResumeHook` run in the background.',
     'between_epochs': 'Hooks that run after each epoch are slow; make epochs longer.',
-    'starting': 'Starting takes long for launches this short; ask for a longer time limit.',
     'repeated': 'Launches died well after their last save; lower `save_every` of `AutoResumeHook`.',
+}
+_STARTUP_ADVICE = {
+    'imports': 'Python reads thousands of small files, which is slow on a network file system. Put '
+               'the environment on a local disk or into a container image, and let Python write '
+               'its `__pycache__` folders.',
+    'dataset': 'Each rank reads and parses the annotation files. Put them on a faster disk, or '
+               'store them in a form that needs no conversion.',
+    'first_batch': "The loader's workers start, and may compile code with numba. Keep the "
+                   '`numba_cache` of `AutoResumeHook` on, and start workers with fork, not spawn.',
+    'starting': 'Ask for a longer time limit, so that the job starts less often.',
 }
 
 
 class Finding(NamedTuple):
-    culprit: str  # a key of phases.STEP or phases.WALL, 'rank N' or 'memory'
+    culprit: str  # a key of phases.STEP or phases.WALL, 'rank N', 'memory' or 'waits'
     headline: str
     advice: str
 
 
 def findings(history: History) -> list[Finding]:
-    """The verdict comes first."""
+    """The verdict comes first. A run that was not timed may have none."""
     if not history.launch:
-        return [Finding('', 'No step has been timed.', 'Add `IterationTimer` to `custom_hooks`.')]
+        return _on_waits(history)
     keys = _KEYS[history.launch['stack']]
     shares = {phase: seconds / history.step_seconds for phase, seconds in history.means.items()}
     found = []
-    straggler = stragglers.find(history.rank_means)
+    straggler = stragglers.find(history.rank_means, history.launch['steps'])
     if straggler:
         found.append(_on_straggler(history, straggler))
         shares = {phase: share for phase, share in shares.items()
@@ -83,15 +94,42 @@ def findings(history: History) -> list[Finding]:
                                  _STEP_ADVICE[phase].format(**keys)))
     if not found:
         found.append(_on_model(history, shares, keys))
+    found += _on_waits(history)
     found += [Finding('memory', each['headline'], each['advice']) for each in history.memory_growth]
-    wall = history.wall
-    for kind, advice in _WALL_ADVICE.items():
-        seconds = wall.get(kind, 0)
-        share = seconds / (sum(wall.values()) - wall.get('stopped', 0))
-        if share >= _WALL_SHARE and seconds >= _LEAST_WALL_SECONDS:
-            found.append(Finding(kind, f'{share:.0%} of the running time: {phases.WALL[kind]}.',
-                                 advice.format(**keys)))
+    # `profile` asks about the steps, and its own short launch is nearly all start-up.
+    return found if history.since_request else found + _on_wall(history.wall, keys)
+
+
+def _on_wall(wall: dict[str, float], keys: dict[str, str]) -> list[Finding]:
+    running = sum(wall.values()) - wall.get('stopped', 0)
+
+    def is_costly(seconds: float) -> bool:
+        return seconds >= max(_WALL_SHARE * running, _LEAST_WALL_SECONDS)
+
+    found = [Finding(kind, f'{wall[kind] / running:.0%} of the running time: {phases.WALL[kind]}.',
+                     advice.format(**keys))
+             for kind, advice in _WALL_ADVICE.items() if is_costly(wall.get(kind, 0))]
+    startup = {kind: wall.get(kind, 0) for kind in _STARTUP_ADVICE}
+    if is_costly(sum(startup.values())):
+        kind = max(startup, key=startup.__getitem__)
+        largest = '' if kind == 'starting' else (
+            f'The largest part is {phases.WALL[kind].partition(": ")[2]}. ')
+        found.append(Finding(kind, f'{sum(startup.values()) / running:.0%} of the running time: '
+                             'starting up.', largest + _STARTUP_ADVICE[kind]))
     return found
+
+
+def _on_waits(history: History) -> list[Finding]:
+    waits = history.waits
+    if waits.get('total', 0) < _MANY_WAITS:
+        return []
+    worst = waits['lines'][0]
+    return [Finding(
+        'waits', f'{"Each" if waits["measured"] else "On a GPU, each"} step waits for the device '
+                 f'{wait_table.total(waits)} times{history.profile_note}.',
+        f'The worst line is `{wait_table.place(worst)}`, with {worst["count"]:,} of them, in '
+        f'{wait_table.calls(worst)}. Work on whole tensors there, or move them to the CPU once, '
+        'before the loop.')]
 
 
 def _share_of_step(phase: str, share: float) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ...base.contents import has_values, leaves
-from .origin import Range
+from .nan_source import Range
 
 _MOST_IN_A_FRAME = 6
 

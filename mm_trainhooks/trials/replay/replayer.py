@@ -31,7 +31,7 @@ from ...run.state import Checkpoint
 from ..module_calls import CallTracer, describe_module
 from ..trial import Trial
 from . import bad_locals
-from .origin import NAN, Breakpoint, Origin, OriginFinder, Range
+from .nan_source import NAN, Breakpoint, NaNSource, NaNSourceFinder, Range
 from .probe import ReplayProbe
 
 # Where the failed run seeded no sample, a fault in an augmentation may take some draws to meet.
@@ -45,7 +45,7 @@ class _Attempt:
     batch: Any = None
     lines: list[str] = field(default_factory=list)
     error: Exception | None = None
-    origins: list[Origin] = field(default_factory=list)
+    origins: list[NaNSource] = field(default_factory=list)
     recurs: bool = False
 
 
@@ -194,7 +194,7 @@ class Replayer(Trial, ABC):
         return _Attempt(batch)
 
     def _step(self, run: Run, record: Checkpoint, batch: Any) -> _Attempt:
-        attempt, finder = _Attempt(batch), OriginFinder(run.model)
+        attempt, finder = _Attempt(batch), NaNSourceFinder(run.model)
         error = self._run_watched(run, record, batch, finder)
         self._load_weights(run, record)  # the report shows parameters as they were
         attempt.origins = finder.origins(raised=error is not None)
@@ -252,7 +252,7 @@ class Replayer(Trial, ABC):
                 scaler.load_state_dict({**scaler.state_dict(), 'scale': 1.0})
         batch, gpu = _copy(batch), gpu_or_none(run.device)
         if record['step_key']:
-            reseed(record['step_key'], gpu is not None)
+            reseed(record['step_key'], gpu)
         elif record['generators']:
             restore_generators(record['generators'], gpu)
         with self._probe.step(batch) if self._probe else contextlib.nullcontext():
@@ -309,7 +309,7 @@ def _raised(attempt: _Attempt, error: Exception, record: Checkpoint, doing: str,
 
 
 def _words(text: str) -> list[str]:
-    """Without numbers, since a message may hold an address, a size or a time."""
+    """Drops the numbers, since a message may hold an address, a size or a time."""
     return re.sub(r'0x[0-9a-f]+|-?\d[\d.]*', '#', text).split()
 
 

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 
 from ...base.contents import digest, leaves
+from ...base.known_classes import BOOKKEEPERS
 from ...base.patching import class_names
 from ...data.seeding import generators_kept, reseed
 from ...resume.settings import Settings
@@ -22,14 +23,12 @@ from ...run.protocol import Run
 _MOST_LEAVES = 2000
 _EVERY_MODULE_HAS = set(vars(torch.nn.Module())) - {'training'}
 _LIBRARIES = ('mmengine.', 'mmcv.', 'mm_trainhooks')
-# Their subclasses hold times and paths, which belong to one launch.
-_BOOKKEEPERS = {'IterTimerHook', 'LoggerHook', 'CheckpointHook', 'EvalHook'}
 
 
 def _owners(run: Run) -> list[tuple[str, Any]]:
     hooks = [(type(hook).__name__, hook) for hook in run.hooks
              if not type(hook).__module__.startswith(_LIBRARIES)
-             and not class_names(hook) & _BOOKKEEPERS]
+             and not class_names(hook) & BOOKKEEPERS]  # these hold the times and paths of a launch
     return [*run.model.named_modules(), *hooks, ('runner', run.runner)]
 
 

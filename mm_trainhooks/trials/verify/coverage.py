@@ -17,7 +17,7 @@ def describe_stop(trace: Trace, stop: int, route: Itinerary, validated: bool) ->
 def not_reached(trace: Trace, stops: list[str], route: Itinerary) -> list[str]:
     gaps = []
     if len(trace) < route.max_iters:
-        gaps.append(f'whatever waits for an iteration from {len(trace) + 1} to {route.max_iters}')
+        gaps.append(f'hooks that first act in iterations {len(trace) + 1} to {route.max_iters}')
     trained = {step['epoch'] + 1 for step in trace.ranks[0]}
     untrained = [epoch for epoch in range(1, (route.max_epochs or 0) + 1) if epoch not in trained]
     if untrained:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ...base.contents import checksum, digest, digests, leaves, tensors_in
+from ...base.contents import checksum, digest, digests, tensors_in
 from ...data import pipelines
+from ...resume.check.steps import StepRecorder
 from ...run.events import Listener, Step
 from ...run.protocol import Run
 from ..module_calls import Call, CallTracer
@@ -46,21 +47,11 @@ def _weights(run: Run) -> dict[str, str]:
             for name, value in module.state_dict().items()}
 
 
-def _rates(run: Run) -> dict[str, str]:
-    groups = [group for optimizer in run.optimizers for group in optimizer.param_groups]
-    return {f'{key} of parameter group {number}': repr(_number(group[key]))
-            for number, group in enumerate(groups)
-            for key in ('lr', 'momentum', 'betas', 'weight_decay') if key in group}
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_number, value))
-    return value.tolist() if hasattr(value, 'tolist') else value
-
-
 class StepTrace(Listener):
-    """Appends a line for each step to this rank's file in `folder`."""
+    """Appends a line for each step to this rank's file in `folder`.
+
+    The line has the resume check's record, and digests of the whole batch and of all weights.
+    """
 
     def __init__(self, folder: Path, follow_calls: bool) -> None:
         self._folder = folder
@@ -77,11 +68,11 @@ class StepTrace(Listener):
         pipelines.watch(run.loader.dataset, TransformTrace(self._folder))
 
     def on_step_begin(self, run: Run, step: Step) -> None:
+        self._recorder = StepRecorder(run, step)
         self._record = {
             'first_of_launch': self._first,
             'epoch': step.position.epoch,
             'inner_iter': step.position.inner_iter,
-            'indices': {'the indices': repr(_number(step.indices))},
             'batch': digests(step.batch),
             'weights_before': _weights(run),
             'attributes_before': attributes.snapshot(run)}
@@ -101,12 +92,18 @@ class StepTrace(Listener):
 
     def on_step_outputs(self, run: Run, step: Step) -> None:
         self._stop_tracer()
-        self._record.update(rates=_rates(run), losses={
-            path: repr(_number(value)) for path, value in leaves(step.outputs) if 'loss' in path})
+        self._recorder.note_outputs(run, step)
 
     def on_step_end(self, run: Run, step: Step) -> None:
         self._watching.close()
-        self._record.update(weights=_weights(run), attributes=attributes.snapshot(run))
+        self._recorder.end(run, step)
+        summary = self._recorder.read()
+        self._record.update(
+            summary=summary, indices={'the indices': summary['indices']},
+            # As text, so that a NaN equals itself.
+            **{key: {name: repr(value) for name, value in summary[key].items()}
+               for key in ('rates', 'losses')},
+            weights=_weights(run), attributes=attributes.snapshot(run))
         with open(trace_path(self._folder, run.ranks.rank), 'a') as trace:
             trace.write(json.dumps(self._record) + '\n')
 

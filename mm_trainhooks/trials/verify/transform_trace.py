@@ -36,7 +36,7 @@ def _calls(folder: Path) -> Iterator[list[str]]:
 
 
 def unrepeatable_transforms(one: Path, other: Path) -> list[str]:
-    """Those that made two results of one input and one generator state, in two traced runs."""
+    """Names the transforms that gave two results for one input and one generator state."""
     results = {(label, given): result for label, given, result in _calls(one)}
     labels = list(dict.fromkeys(label for label, given, result in _calls(other)
                                 if results.get((label, given), result) != result))

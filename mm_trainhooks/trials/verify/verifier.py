@@ -7,13 +7,17 @@ from typing import Any, Callable, Iterator
 
 from ...base.patching import class_names
 from ...data import stock_samplers
+from ...resume.check.checker import usual_noise
 from ...resume.resumer import Resumer
+from ...resume.settings import Settings
 from ...run.events import Step
 from ...run.protocol import Run
+from ...stopping.overlap import Overlap
 from ...stopping.requests import Request
 from ...stopping.supervisor import Supervisor
 from ..trial import Trial
 from .itinerary import Itinerary
+from .operations import OperationTrace
 from .step_trace import StepTrace
 
 VALIDATION_BATCHES = 2
@@ -31,8 +35,17 @@ class Verifier(Trial):
     def on_setup(self, run: Run) -> None:
         super().on_setup(run)
         self._empty_epoch = False
-        # Tracing would break up torch.compile's graphs, and so verify another model.
-        run.listen(StepTrace(Path(self.plan.folder), follow_calls=not self.facts['compiled']))
+        self._validated = False
+        self._last_step = self.plan.details['operations_until']
+        if self._last_step is not None:
+            run.listen(OperationTrace(Path(self.plan.folder), self._last_step))
+        else:
+            # Tracing would break up torch.compile's graphs, and so verify another model.
+            run.listen(StepTrace(Path(self.plan.folder), follow_calls=not self.facts['compiled']))
+
+    def on_prepare(self, run: Run) -> None:
+        super().on_prepare(run)
+        run.shared(Settings).overlap = self.plan.details['overlap']
 
     def on_load(self, run: Run) -> None:
         details = self.plan.details
@@ -53,9 +66,16 @@ class Verifier(Trial):
             if class_names(hook) & {'CheckpointHook', 'PreciseBNHook'}:  # minutes, in each epoch
                 run.patches.wrap(hook, 'after_train_epoch', self.unless_empty)
 
-    def _report(self, run: Run, finished: bool = False, validated: bool = False) -> None:
+    def _report(self, run: Run, finished: bool = False) -> None:
+        """Every rank calls."""
         self.report(run, itinerary=self._route._asdict(), had_hook=self.facts['had_hook'],
-                    exact=run.batches.seeds is not None, finished=finished, validated=validated)
+                    compiled=self.facts['compiled'], exact=run.batches.seeds is not None,
+                    finished=finished, validated=self._validated, iteration=run.position.iter,
+                    noise=usual_noise(run)._asdict(),
+                    inexact=list(itertools.chain(*run.ranks.gather(run.inexact_reasons))))
+
+    def on_suspend(self, run: Run) -> None:
+        self._report(run)
 
     def validation_due(self, run: Run) -> bool | None:
         """None while the config decides, as it does in the opening."""
@@ -79,7 +99,7 @@ class Verifier(Trial):
 
     def on_validation_end(self, run: Run, metrics: dict[str, Any]) -> None:
         if self._route.validates_after_opening and run.position.iter == self._route.opening:
-            self._report(run, validated=True)
+            self._validated = True
             self._stop(run)
 
     def _stop(self, run: Run) -> None:
@@ -91,8 +111,11 @@ class Verifier(Trial):
     def on_safe_point(self, run: Run, between_steps: bool) -> None:
         # On MMCV 1.x a validation has its safe point inside a step that is not yet recorded.
         # Going on to the next update makes sure that the resumed optimizer has stepped.
-        if run.step is None and not run.gradients_pending and (
-                self._route.ends_at(run.position) or run.position.iter >= run.max_iters):
+        overlap = run.find(Overlap)
+        if run.step is not None or run.gradients_pending or (overlap and overlap.under_way):
+            return
+        if (self._route.ends_at(run.position) or run.position.iter >= run.max_iters
+                or (self._last_step is not None and run.position.iter > self._last_step)):
             self.on_end(run)
 
     def on_end(self, run: Run) -> None:

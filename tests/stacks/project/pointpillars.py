@@ -39,6 +39,7 @@ train_dataloader = dict(
 val_cfg = val_dataloader = val_evaluator = None  # KittiMetric needs CUDA
 test_cfg = test_dataloader = test_evaluator = None
 train_cfg = dict(max_epochs=3)
+auto_scale_lr = dict(base_batch_size=2)
 param_scheduler = [
     dict(type=kind, T_max=end - begin, eta_min=eta, begin=begin, end=end,
          by_epoch=True, convert_to_iter_based=True)

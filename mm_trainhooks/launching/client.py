@@ -12,6 +12,7 @@ from typing import Any
 
 from ..base.arguments import UsageError
 from ..base.ranks import rank_and_size
+from ..base.text import describe_error
 from ..run import ResumeError, Suspended, UnsupportedError
 from ..run.events import Listener, Step
 from ..run.protocol import Run
@@ -22,7 +23,7 @@ from .processes import Process
 _LOOK_SECONDS = 1
 
 
-class Informant(Listener):
+class LauncherClient(Listener):
     """Tells `run` where this process trains and how it ends, and stops if `run` is killed."""
 
     def introduce(self, order: Order, work_dir: Path, logger: logging.Logger) -> None:
@@ -42,7 +43,7 @@ class Informant(Listener):
 
     def tell_of(self, error: BaseException) -> None:
         on_purpose = isinstance(error, SystemExit) and not error.code
-        self.tell(error=f'{type(error).__name__}: {error}'[:2000], error_time=time.time(),
+        self.tell(error=describe_error(error)[:2000], error_time=time.time(),
                   refused=isinstance(error, (ResumeError, UnsupportedError, UsageError)),
                   exit_code=128 + signal.SIGINT if isinstance(error, KeyboardInterrupt)
                   else 0 if on_purpose else None)

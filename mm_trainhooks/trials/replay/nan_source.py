@@ -84,7 +84,7 @@ class _Progress:
 
 
 @dataclass(eq=False)
-class Origin:
+class NaNSource:
     call: Call
     inputs: dict[str, Range]
     line: Line | None
@@ -123,7 +123,7 @@ class Origin:
         return lines
 
 
-class OriginFinder(CallTracer):
+class NaNSourceFinder(CallTracer):
     """Run one step between `start` and `stop`, then ask for `origins`."""
 
     follows_lines = True
@@ -133,13 +133,13 @@ class OriginFinder(CallTracer):
         self.bad_losses: list[str] = []
         self._progress: dict[Call, _Progress] = {}
         self._measured: dict[int, tuple[Any, Range]] = {}
-        self._forward: list[Origin] = []
+        self._forward: list[NaNSource] = []
         self._absorbed: dict[int, _Bad] = {}  # went into a call whose results were finite
-        self._backward: list[tuple[Any, Origin]] = []
+        self._backward: list[tuple[Any, NaNSource]] = []
         self._bad_edges: dict[Any, list[Any]] = {}  # has every node of the graph seen so far
         self._sent: dict[Any, int] = {}  # the worst that other nodes have passed to each
 
-    def origins(self, raised: bool) -> list[Origin]:
+    def origins(self, raised: bool) -> list[NaNSource]:
         """The first one, and where an infinity then became a NaN."""
         found = [origin for origin in self._forward
                  if any(id(each.tensor) not in self._absorbed for each in origin.bad)]
@@ -208,7 +208,7 @@ class OriginFinder(CallTracer):
             line = next((line for each, line in progress.locals.values()
                          if line is not None and self._level([each]) == level), progress.line)
             results = {label + name: each for name, each in ranges.items()}
-            self._forward.append(Origin(call, progress.inputs, line, results, bad=bad))
+            self._forward.append(NaNSource(call, progress.inputs, line, results, bad=bad))
 
     def _watch_backward(self, call: Call, tensors: Iterable[torch.Tensor]) -> None:
         """Nodes of the graph that are new were made by the line that `call` has just run."""
@@ -236,10 +236,10 @@ class OriginFinder(CallTracer):
                 self._sent[following] = max(self._sent.get(following, FINITE), each.level)
             if _worst(given.values()) > self._sent.get(node, FINITE):
                 place = f'a tensor hook or a sum of gradients, before {type(node).__name__}'
-                self._backward.append((node, Origin(call, inputs, line, given, place)))
+                self._backward.append((node, NaNSource(call, inputs, line, given, place)))
             if _worst(made.values()) > _worst(given.values()):
-                self._backward.append((node, Origin(call, inputs, line, made, type(node).__name__,
-                                                    given)))
+                self._backward.append((node, NaNSource(call, inputs, line, made,
+                                                       type(node).__name__, given)))
 
         return check
 
@@ -268,7 +268,7 @@ class Breakpoint(CallTracer):
 
     follows_lines = True
 
-    def __init__(self, model: torch.nn.Module, origin: Origin) -> None:
+    def __init__(self, model: torch.nn.Module, origin: NaNSource) -> None:
         super().__init__(model)
         self._call = origin.call.key
         self._lines_left = origin.line.ordinal if origin.line else 1

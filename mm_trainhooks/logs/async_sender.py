@@ -12,12 +12,13 @@ from ..run.protocol import Run
 MOST_WAITING = 10_000
 
 
-class Courier:
-    def __init__(self, run: Run, name: str) -> None:
-        self._run, self.name = run, name
+class AsyncSender:
+    def __init__(self, run: Run, name: str, remedy: str = '') -> None:
+        self._run, self.name, self._remedy = run, name, remedy
         self._waiting: collections.deque[Callable[[], Any]] = collections.deque()
         self._changed = threading.Condition()
         self._busy = self._closed = False
+        self._moves = 0
         # A daemon, unlike an executor's threads, for which Python would wait at exit.
         threading.Thread(target=self._work, name=f'mm_trainhooks-{name}', daemon=True).start()
 
@@ -34,6 +35,7 @@ class Courier:
         while True:
             with self._changed:
                 self._busy = False
+                self.note_move()
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._waiting or self._closed)
                 if self._closed:
@@ -44,7 +46,12 @@ class Courier:
             except Exception as error:
                 kind = type(error).__name__
                 self._run.warn_once(f'{self.name} {kind}', f'{self.name} failed, and misses what '
-                                    f'it was sent. Training is not affected. {kind}: {error}')
+                                    f'it was sent. Training is not affected. {self._remedy}{kind}: '
+                                    f'{error}')
+
+    def note_move(self) -> None:
+        """A long call shows with this that it does not hang."""
+        self._moves += 1
 
     def wait(self, seconds: float) -> bool:
         """Whether all that was sent is done within this time."""
@@ -52,12 +59,12 @@ class Courier:
             return self._changed.wait_for(lambda: not self._waiting and not self._busy, seconds)
 
     def wait_while_it_moves(self, seconds: float) -> bool:
-        """As `wait`, but gives up only once no call has been made for this time."""
+        """Works like `wait`, but gives up only once no call has been made for this time."""
         while True:
-            before = len(self._waiting)
+            before = self._moves
             if self.wait(seconds):
                 return True
-            if len(self._waiting) >= before:
+            if self._moves == before:
                 return False
 
     def close(self) -> None:

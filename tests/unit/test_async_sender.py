@@ -2,13 +2,14 @@ import functools
 import threading
 import types
 
-from mm_trainhooks.logs import courier
+from mm_trainhooks.logs import async_sender
 
 
 def test_calls_wait_out_a_hang_in_order_and_only_the_oldest_are_dropped(monkeypatch):
-    monkeypatch.setattr(courier, 'MOST_WAITING', 3)
+    monkeypatch.setattr(async_sender, 'MOST_WAITING', 3)
     warnings, sent, hanging, back = {}, [], threading.Event(), threading.Event()
-    post = courier.Courier(types.SimpleNamespace(warn_once=warnings.setdefault), 'The tracker')
+    post = async_sender.AsyncSender(types.SimpleNamespace(warn_once=warnings.setdefault),
+                                    'The tracker')
     post.send(lambda: (hanging.set(), back.wait(), 1 / 0))
     hanging.wait()
     for row in range(5):

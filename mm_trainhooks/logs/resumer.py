@@ -12,16 +12,18 @@ from typing import Any, Callable, Iterable
 
 from ..base import files
 from ..base.arguments import is_url
+from ..base.text import describe_error
 from ..checkpoints import rank_state
-from ..checkpoints.format import Line, Stamp
+from ..checkpoints.format import Branch, ResumeMeta
 from ..run.protocol import Run
 from ..run.state import Checkpoint
 from .closing import LogCloser
 from .event_log import EVENT_FILES, EventLog, close_writer, event_rows, is_torchs, stock_events
 from .journal import Journal, Moment, Reader, begun_at, join
 from .json_log import JsonLog, json_rows
-from .origin import Origin
 from .records import Record, Records
+from .sent_rows import SentRow, placed_by, read_tail
+from .source_run import SourceRun
 from .tracker import Tracker
 
 PART = 'logs'
@@ -30,7 +32,7 @@ PART = 'logs'
 Places = Callable[[Path], Iterable[Path]]
 
 
-class LogKeeper(LogCloser):
+class LogResumer(LogCloser):
     """A stack says where its logs are, and what their rows mean."""
 
     records: Records
@@ -52,7 +54,7 @@ class LogKeeper(LogCloser):
 
     @abstractmethod
     def open_trackers(self) -> None:
-        """Before the stack's `before_run`."""
+        """Runs before the stack's `before_run`."""
 
     @abstractmethod
     def open_logs(self) -> None:
@@ -69,9 +71,17 @@ class LogKeeper(LogCloser):
     def moment_of_scalar(self, tag: str, step: int, validation: bool) -> Moment | None:
         """`validation` is whether the JSON log has this tag only in the rows of validations."""
 
+    @abstractmethod
+    def as_sent(self, row: dict[str, Any], last_iteration: int) -> SentRow | None:
+        """What the stack gives a tracker for this row. It may be called from another thread."""
+
+    @abstractmethod
+    def scored_validations(self) -> list[Any]:
+        """`SafeValidationHook`'s records, each with its `iteration` and `scores`."""
+
     # Which record.
 
-    def choose(self, line: Line, new_line: bool, path: str | None,
+    def choose(self, line: Branch, new_line: bool, path: str | None,
                checkpoint: Checkpoint | None) -> None:
         """Every rank calls, once the work dir is locked and the checkpoint chosen."""
         run = self.run
@@ -84,7 +94,7 @@ class LogKeeper(LogCloser):
             run.say(f'This work dir is a copy of {original}, and keeps logs and tracker runs of '
                     'its own from here on.')
         meta = checkpoint['meta'] if checkpoint else {}
-        self._origin = Origin(records, self._homes(line, path, meta) if checkpoint else (),
+        self._source_run = SourceRun(records, self._homes(line, path, meta) if checkpoint else (),
                               self._saved.get('record'), functools.partial(self.launch_of, meta))
         self._goes_on = run.resumed and not new_line
         self.record = self._record_of(line.number, path)
@@ -93,7 +103,7 @@ class LogKeeper(LogCloser):
         records.write()
         self.open_trackers()
 
-    def _homes(self, line: Line, path: str | None, meta: dict[str, Any]) -> list[Path]:
+    def _homes(self, line: Branch, path: str | None, meta: dict[str, Any]) -> list[Path]:
         """Where the checkpoint may have been written, the likeliest first."""
         own = self.run.work_dir
         config = str(meta.get(self.run.state.config_key))
@@ -108,20 +118,21 @@ class LogKeeper(LogCloser):
         return [own, *homes, *around]
 
     def _record_of(self, line: int, path: str | None) -> Record:
-        records, saved, origin = self.records, self._saved, self._origin
+        records, saved, source_run = self.records, self._saved, self._source_run
         record = records.latest_of(line)
         if not self._goes_on:
             return records.add(line) if record is None or record.saved else record
-        if origin.record is not None and origin.records is records and origin.record.line == line:
-            record = origin.record
+        if (source_run.record is not None and source_run.records is records
+                and source_run.record.line == line):
+            record = source_run.record
         elif record is None:
             record = records.add(line)
             if (saved.get('home'), saved.get('line')) == (records.home, line):
                 record.trackers.update(saved['trackers'])
                 # The work dir was lost with its node, and `out_dir` has outlived it.
-                if origin.record is None and not files.is_inside(str(path), records.home):
+                if source_run.record is None and not files.is_inside(str(path), records.home):
                     record.id, record.paths = saved['record'], dict(saved.get('outside', {}))
-                    origin.records, origin.record = records, record
+                    source_run.records, source_run.record = records, record
         record.saved = True
         return record
 
@@ -162,10 +173,20 @@ class LogKeeper(LogCloser):
         path = self._place(log, usual, lambda path: not shared and not os.path.lexists(path),
                            lambda name: usual.with_name(f'{name}_{usual.name}'))
         path.parent.mkdir(parents=True, exist_ok=True)
+        behind = [] if self._journals else self.trackers  # one log is enough for them
+        undone = self._tail_reader(path)(
+            lambda row: row.iteration <= self.run.position.iter) if behind else []
         self._go_back(log, JsonLog(path, record.id), stock,
                       lambda place: [place] * (place.is_file() and not place.is_symlink()),
                       functools.partial(json_rows, self._note_row))
+        for tracker in behind:
+            tracker.catch_up(self._tail_reader(path), undone)
         return path
+
+    def _tail_reader(self, path: Path) -> Callable[..., list[SentRow]]:
+        """Returns a reader of the log up to its present length."""
+        return functools.partial(read_tail, path, path.stat().st_size if path.is_file() else 0,
+                                 placed_by(self.scored_validations(), self.as_sent))
 
     def link_stock_path(self, stock: Path, path: Path) -> None:
         """Hooks and scripts read the rows where the stack would have put them."""
@@ -213,9 +234,9 @@ class LogKeeper(LogCloser):
 
     def _source(self, log: str, journal: Journal) -> Journal:
         """The log that a record kept up to the checkpoint."""
-        record, parent, kind = self.record, self._origin.record, type(journal)
+        record, parent, kind = self.record, self._source_run.record, type(journal)
         if parent is not None and parent is not record:
-            return kind(self._origin.records.where(parent, log) or journal.path, parent.id)
+            return kind(self._source_run.records.where(parent, log) or journal.path, parent.id)
         if log in record.borrowed and self._goes_on:
             return kind(self.run.work_dir / record.borrowed[log], record.id)
         if parent is None and log in self._saved.get('outside', ()):  # of a work dir that is gone
@@ -233,7 +254,7 @@ class LogKeeper(LogCloser):
             journal.keep_whole()  # with what the closing hooks logged after the last checkpoint
         else:
             mark = self._saved.get('marks', {}).get(log)
-            places = list(stock(self._origin.records.work_dir))
+            places = list(stock(self._source_run.records.work_dir))
             # The others are for a work dir that has lost its index.
             others = (type(journal)(place, self._saved['record']) for place in places)
             fitting = None if mark is None else next(
@@ -248,7 +269,7 @@ class LogKeeper(LogCloser):
         run = self.run
         own = {path: self._last_opened if path == journal.path else begun_at(path)
                for path in source.files().values() if self._goes_on or source is not journal}
-        paths = self._origin.launches(stock, own, read, run.position.iter)
+        paths = self._source_run.launches(stock, own, read, run.position.iter)
         if not paths:
             self._without_history.append(str(journal.path))
         limit = (run.position.iter, int(not run.validation_pending))
@@ -289,15 +310,18 @@ class LogKeeper(LogCloser):
     # The trackers.
 
     def start_tracker(self, tracker: Tracker, start: Callable[[], None]) -> bool:
-        """A run that is under way does without a tracker that is down. A new one is refused."""
+        """`start` raises only where the stack would: the tracker is down.
+
+        A run that is under way then does without it, and a later launch sends the rows.
+        """
         try:
             start()
         except Exception as error:
-            tracker.courier.close()
+            tracker.sender.close()
             if not self.run.resumed:
                 raise
-            self.run.warn(f'{tracker.name} could not be opened, so it misses this launch. '
-                          f'{type(error).__name__}: {error}')
+            self.run.warn(f'{tracker.name} could not be opened, so this launch trains without '
+                          f'it. {describe_error(error)}')
             return False
         self.trackers.append(tracker)
         self.records.write()
@@ -313,6 +337,6 @@ def _make_new(folder: Path) -> bool:
 
 
 def _our_part(checkpoint: Checkpoint | None, path: str | None) -> dict[str, Any]:
-    stamp = Stamp.of(checkpoint['meta'], path) if checkpoint else None
+    stamp = ResumeMeta.of(checkpoint['meta'], path) if checkpoint else None
     parts = rank_state.StoredRanks(stamp.ranks, str(path)).parts(0) if stamp else {}
     return rank_state.value_of(parts[PART]) if PART in parts else {}

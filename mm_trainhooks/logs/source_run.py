@@ -16,7 +16,7 @@ from .records import Record, Records
 UNKNOWN_LAUNCH = math.inf
 
 
-class Origin:
+class SourceRun:
     """The work dir in which a checkpoint was written, as far as one of `folders` is that.
 
     `launch_in(folder)` tells when the launch that wrote it began, or None if it ran elsewhere.

@@ -113,7 +113,7 @@ def class_key(kind: type) -> str:
     return f'{kind.__module__}:{kind.__qualname__}'
 
 
-class Survey:
+class AttributeSnapshot:
     """Whatever it has seen has a name, which is the same in the next launch.
 
     `foreign(kind)` says which objects not to look into. Without a `model`, it is one of data.
@@ -174,7 +174,7 @@ class Survey:
             field.partition(' ')[2] == name for field in holder.late_tensors())
 
     def add_model(self) -> None:
-        """Also its layers that are new since the last call."""
+        """Adds the model, or those of its layers that are new since the last call."""
         assert self._model is not None
         for name, module in unwrapped_modules(self._model).items():
             path = f'model.{name}'.rstrip('.')
@@ -331,7 +331,7 @@ class Survey:
         return Keyed(name, kind.__name__, keys, dict(zip(by_key, marks[len(keys):])))
 
     def _name_in_nest(self, value: Any) -> str | None:
-        """Of what is followed elsewhere, or not at all."""
+        """Names what is followed elsewhere, or not at all."""
         kind, name = type(value), self.name_of(value)
         if issubclass(kind, torch.Tensor):
             behind = self.weight_behind(value) if has_values(value) else None

@@ -1,0 +1,1 @@
+"""The resume check: a step that is trained twice is compared."""

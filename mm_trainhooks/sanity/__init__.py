@@ -1,0 +1,1 @@
+"""Checks for mistakes that crash nothing and cost accuracy."""

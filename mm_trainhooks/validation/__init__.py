@@ -1,0 +1,1 @@
+"""Validation that neither stalls nor ends a run."""
