@@ -6,10 +6,11 @@ once more is a large part of it. Their 4 samples are loaded in the trainer, so s
 too; with workers it would not. The contenders take turns of 10 steps, and five turns make one
 measurement, which holds one log line and one gradient report.
 
-ResNet-18 trains on 4 images of 224 x 224. Two processes that run it differ by more than the goal,
-with the layout of their heaps. So the contenders alternate in one process, on one network, and
-glibc is told to keep its heap. A measurement is the mean of 2 steps after a first one, and holds
-neither a log line nor a gradient report.
+ResNet-18 trains on 4 images of 224 x 224, with RecommendedHooks, which adds three more hooks.
+Two processes that run it may differ by more than the goal, with the layout of their heaps. So four
+pairs of processes take turns of one step, and glibc is told to keep its heap. The first ten steps
+are left out: they hold what a launch pays once, such as AutoResumeHook's looks at the model in the
+first three steps, and the first sanity checks.
 
 Ratios are medians over measurements taken side by side. Each hook alone is the profile of the
 three; any of them brings the loop's driver and the scalar history with it.
@@ -17,7 +18,6 @@ three; any of them brings the loop's driver and the scalar history with it.
 import contextlib
 import ctypes
 import functools
-import gc
 import statistics
 import time
 
@@ -29,7 +29,9 @@ from ._report import goal, summary, table
 from ._training import Forked, Mlp, build, endless_loader, take_turns
 
 HOOKS = ['AutoResumeHook', 'GradChecker', 'IterationTimer']
-SMALL_STEP, SMALL_MEASUREMENTS, RESNET_MEASUREMENTS = 0.002, 15, 18
+ALL = 'RecommendedHooks'
+SMALL_STEP, SMALL_MEASUREMENTS = 0.002, 15
+RESNET_PAIRS, RESNET_WARM_UP, RESNET_MEASUREMENTS = 4, 9, 40  # `take_turns` drops one more step
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -108,42 +110,74 @@ def small_step(choices):
     print()
 
 
-class Stopwatch(_training.Hook):
-    def __init__(self):
-        self.ends = []
-
-    def after_train_iter(self, runner, **_):
-        self.ends.append(time.perf_counter())
-        if len(self.ends) == 3:
-            raise SystemExit
-
-
-def _alternate_on_one_resnet(pipe, folder):
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
-    net, contenders = ResNet18(), [('stock', []), ('all three', HOOKS)]
-    times = {name: [] for name, _ in contenders}
-    for number in range(RESNET_MEASUREMENTS):
-        for name, hooks in contenders:
-            runner, train = contender(lambda: net, (16, 3, 224, 224), hooks)(
-                folder / f'{name} {number}')
-            watch = Stopwatch()
-            runner.register_hook(watch, 'LOWEST')
-            with contextlib.suppress(SystemExit):
-                train()
-            times[name].append((watch.ends[-1] - watch.ends[0]) / 2)
-            del runner, train
-            gc.collect()  # its optimizer's state
-        contenders.reverse()
-    pipe.send(times)
+def resnet_contender(hooks):
+    def build_it(work_dir):
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
+        return contender(ResNet18, (256, 3, 224, 224), hooks)(work_dir)
+    return build_it
 
 
 def resnet_step():
-    with Forked(_alternate_on_one_resnet) as job:
-        times = job.receive()
+    hooks, pairs = {'stock': [], ALL: [ALL]}, range(RESNET_PAIRS)
+    turns = take_turns({(name, pair): resnet_contender(hooks[name])
+                        for pair in pairs for name in hooks},
+                       steps=1, turns=RESNET_WARM_UP + RESNET_MEASUREMENTS)
+    by_pair = [{name: turns[name, pair][RESNET_WARM_UP:] for name in hooks} for pair in pairs]
+    times = {name: [seconds for pair in by_pair for seconds in pair[name]] for name in hooks}
     _show('ResNet-18', times)
-    goal('All three over stock, ResNet-18', _paired(times, 'all three'), at_most=1.02)
+    print('Each pair of processes:', ', '.join(f'{_paired(pair, ALL):.3f}' for pair in by_pair))
+    goal(f'{ALL} over stock, ResNet-18', _paired(times, ALL), at_most=1.02)
+    print()
+
+
+class Outside(_training.Hook):
+    """The CPU time of each step, and its part outside forward, backward and the update."""
+
+    def __init__(self):
+        self.steps, self._inside, self._began = [], 0, time.process_time()
+
+    def timed(self, function):
+        @functools.wraps(function)
+        def call(*args, **kwargs):
+            began = time.process_time()
+            result = function(*args, **kwargs)
+            self._inside += time.process_time() - began
+            return result
+        return call
+
+    def after_train_iter(self, runner, **_):
+        whole = time.process_time() - self._began
+        self.steps.append((whole, whole - self._inside))
+        if len(self.steps) == 13:
+            raise SystemExit
+        self._inside, self._began = 0, time.process_time()
+
+
+def _time_outside(hooks, pipe, folder):
+    watch = Outside()
+    for owner, name in ((ResNet18, 'forward'), (torch.autograd, 'backward'),
+                        (torch.optim.SGD, 'step')):
+        setattr(owner, name, watch.timed(getattr(owner, name)))
+    runner, train = contender(ResNet18, (64, 3, 224, 224), hooks)(folder)
+    runner.register_hook(watch, 'LOWEST')
+    with contextlib.suppress(SystemExit):
+        train()
+    pipe.send(list(zip(*watch.steps[1:])))
+
+
+def resnet_profile():
+    """Steadier on a shared machine. It misses what hooks on tensors add to backward."""
+    seen = {}
+    for name, hooks in (('stock', []), (ALL, [ALL])):
+        with Forked(functools.partial(_time_outside, hooks)) as job:
+            seen[name] = job.receive()
+    table(['ResNet-18, CPU time', 'Step', 'Outside the model and the update'],
+          [(name, *map(summary, times)) for name, times in seen.items()])
+    added = statistics.median(seen[ALL][1]) - statistics.median(seen['stock'][1])
+    goal(f'{ALL} over stock, by that part', 1 + added / statistics.median(seen['stock'][0]),
+         at_most=1.02)
 
 
 def main():
@@ -155,6 +189,7 @@ def main():
     small_step({f'MLP of width {width}': (functools.partial(Mlp, width), (4096, 16))
                 for width in (256, 320, 384, 448, 512, 576, 640, 704)})
     resnet_step()
+    resnet_profile()
 
 
 if __name__ == '__main__':
