@@ -13,6 +13,8 @@ ELSEWHERE = ('make ', 'pip install ', 'sbatch ')
 
 
 def script(page):
+    if page.name == 'everyday-jobs.md':
+        return ''  # test_everyday_jobs.py has it
     return ''.join(block for block in manual.blocks(page, 'bash')
                    if not block.startswith(ELSEWHERE))
 
